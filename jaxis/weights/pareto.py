@@ -42,10 +42,9 @@ def fit_pareto(
     >>> round(float(k), 1), round(float(sigma), 1)
     (0.5, 1.0)
     """
-    rank = jnp.arange(exceedances.size)
+    rank = jnp.arange(exceedances.size, dtype=jnp.int32)
     tail = jnp.where(rank < length, exceedances, 0)
-    positive = jnp.sum(tail > 0)
-    count = jnp.where(positive > _quartile_rank(length), length, positive)
+    count = fitted_length(tail, length)
     largest, quartile, smallest = tail[0], tail[_quartile_rank(count)], tail[count - 1]
 
     flat = (count < MIN_TAIL_LENGTH) | (largest == smallest)
@@ -63,6 +62,12 @@ def fit_pareto(
     return jnp.where(jnp.any(jnp.isnan(tail)), jnp.nan, k), jnp.where(fitted, sigma * unit, 0)
 
 
+def fitted_length(tail: Float[Array, " size"], length: int | Int[Array, ""]) -> Int[Array, ""]:
+    """How many exceedances `fit_pareto` uses, for a `tail` that is zero past `length`."""
+    positive = jnp.sum(tail > 0, dtype=jnp.int32)
+    return jnp.where(positive > _quartile_rank(length), length, positive)
+
+
 def _quartile_rank(count: int | Int[Array, ""]) -> int | Int[Array, ""]:
     return count - (count + 2) // 4
 
@@ -75,7 +80,7 @@ def _posterior_fit(
     def profile(rate: Array) -> tuple[Array, Array]:
         # The exponential tail, rate 0, is a removable singularity.
         rate = jnp.where(rate == 0, jnp.finfo(tail.dtype).eps / tail[0], rate)
-        k = jnp.sum(jnp.log1p(rate[..., None] * tail), axis=-1) / count
+        k = jnp.sum(jnp.log1p(jnp.outer(rate, tail)), axis=-1) / count
         return k, k / rate
 
     node = jnp.arange(_BASE_GRID_SIZE + math.isqrt(tail.size), dtype=tail.dtype) + 0.5
@@ -85,5 +90,5 @@ def _posterior_fit(
     rates = jnp.where(on_grid, (jnp.sqrt(grid_size / node) - 1) / (3 * quartile) - 1 / tail[0], 1)
     k, sigma = profile(rates)
     posterior = jax.nn.softmax(jnp.where(on_grid, -count * (jnp.log(sigma) + k), -jnp.inf))
-    k, sigma = profile(jnp.sum(posterior * rates))
+    k, sigma = map(jnp.squeeze, profile(jnp.sum(posterior * rates, keepdims=True)))
     return (count * k + _PRIOR_OBSERVATIONS * _PRIOR_K) / (count + _PRIOR_OBSERVATIONS), sigma
