@@ -59,3 +59,25 @@ def as_float_array(x: Any, name: str) -> Float[Array, "..."]:
     wide_enough = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize >= 4
     dtype = jax.dtypes.canonicalize_dtype(array.dtype if wide_enough else float)
     return jnp.asarray(array, dtype)
+
+
+def checked(value: Array, condition: ArrayLike, message: str) -> Array:
+    """The value, refused if the condition fails. When traced it turns to NaN, which flags the estimate."""
+    require(condition, message)
+    return jnp.where(jnp.all(condition), value, jnp.nan) if is_traced(condition) else value
+
+
+def concrete(x: Array) -> Any:
+    """The array in NumPy unless it is traced, so that checking it compiles nothing."""
+    return x if is_traced(x) else np.asarray(x)
+
+
+def broadcast(**arrays: Array) -> list[Array]:
+    """The named arrays in one shape and dtype."""
+    try:
+        shape = np.broadcast_shapes(*(array.shape for array in arrays.values()))
+    except ValueError:
+        shapes = " and ".join(f"{name} has shape {array.shape}" for name, array in arrays.items())
+        raise ValueError(f"{shapes}. Give them one shape, or make one a scalar.") from None
+    dtype = jnp.result_type(*arrays.values())
+    return [jnp.broadcast_to(array.astype(dtype), shape) for array in arrays.values()]
