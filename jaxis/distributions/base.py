@@ -1,0 +1,132 @@
+"""What the engine needs from a distribution."""
+
+import abc
+import math
+from typing import Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from jaxis.inputs import as_key
+from jaxis.points.counter import seed_from_key
+from jaxis.points.noise import Noise, random_noise
+
+Point = PyTree[Array]
+Scalar = Float[Array, ""]
+
+
+class Traits(eqx.Module):
+    """What is known of a distribution whatever its parameters are."""
+
+    mapped: bool = eqx.field(static=True, default=True)
+    """Nearby noise gives nearby points, which Sobol' and antithetic points need."""
+    discrete: bool | None = eqx.field(static=True, default=False)
+    """None if unknown, or if parts differ."""
+    everywhere: bool = eqx.field(static=True, default=False)
+    """The density is positive on all of space."""
+    known_edges: bool = eqx.field(static=True, default=True)
+    """`follow` accounts for every edge of the support."""
+
+    @staticmethod
+    def of(parts: list["Distribution"]) -> "Traits":
+        traits = [part.traits for part in parts]
+        kinds = {trait.discrete for trait in traits}
+        return Traits(
+            mapped=all(trait.mapped for trait in traits),
+            discrete=kinds.pop() if len(kinds) == 1 else None,
+            everywhere=all(trait.everywhere for trait in traits),
+            known_edges=all(trait.known_edges for trait in traits),
+        )
+
+
+class Distribution(eqx.Module):
+    """A density and a map from noise, both written for one point."""
+
+    @property
+    @abc.abstractmethod
+    def point(self) -> PyTree[jax.ShapeDtypeStruct]:
+        """The structure, shape and dtype of one point."""
+
+    @property
+    @abc.abstractmethod
+    def noise_size(self) -> int:
+        """How many random coordinates make one point."""
+
+    @property
+    @abc.abstractmethod
+    def traits(self) -> Traits: ...
+
+    @abc.abstractmethod
+    def log_density(self, x: Point) -> Scalar:
+        """The log density at one point, -inf outside the support."""
+
+    @abc.abstractmethod
+    def transform(self, noise: Noise) -> Point:
+        """The point that this noise stands for."""
+
+    def follow(self, x: Point, frozen: Self) -> tuple[Point, Scalar | float]:
+        """Carry a point from the support of `frozen` to this one. Also returns the log Jacobian."""
+        return x, 0.0
+
+    def pathwise(self, noise: Noise, frozen: Self) -> tuple[Point, Scalar | float]:
+        """A point that moves with the parameters where it can, and the log likelihood ratio for the rest."""
+        drawn = frozen.transform(noise)
+        x, log_jacobian = self.follow(drawn, frozen)
+        return x, self.log_density(x) + log_jacobian - frozen.log_density(drawn)
+
+    @property
+    def noise(self) -> Noise:
+        """The shape of the noise for one point."""
+        leaves = [leaf.dtype for leaf in jax.tree.leaves(self.point)]
+        single = all(dtype == jnp.float32 for dtype in leaves)
+        view = jax.ShapeDtypeStruct((self.noise_size,), jnp.float32 if single else jnp.result_type(float))
+        return jax.tree.map(lambda _: view, Noise(0, 0))  # pyright: ignore[reportArgumentType]
+
+    def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Point:
+        """Independent draws, with `shape` as leading axes.
+
+        >>> jaxis.Gaussian(jnp.zeros(3)).sample(key, (5,)).shape
+        (5, 3)
+        """
+        return _sample(self, as_key(key), tuple(int(size) for size in np.atleast_1d(shape)))
+
+    def log_prob(self, x: Point) -> Float[Array, "..."]:
+        """The log density of one point, or of each point along leading axes.
+
+        >>> jaxis.Uniform(0, 1).log_prob([0.5, 2.0]).tolist()
+        [0.0, -inf]
+        """
+        return _log_prob(self, jax.tree.map(lambda _, leaf: jnp.asarray(leaf), self.point, x))
+
+
+@eqx.filter_jit
+def _sample(distribution: Distribution, key: PRNGKeyArray, shape: tuple[int, ...]) -> Point:
+    size, dtype = distribution.noise_size, distribution.noise.normal.dtype
+    points = jax.vmap(distribution.transform)(
+        random_noise(seed_from_key(key), 0, math.prod(shape), size, dtype)
+    )
+    return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), points)
+
+
+@jax.jit
+def _log_prob(distribution: Distribution, x: Point) -> Float[Array, "..."]:
+    leaf, shape = jax.tree.leaves(x)[0], jax.tree.leaves(distribution.point)[0].shape
+    leading = leaf.shape[: max(leaf.ndim - len(shape), 0)]
+    if leading + shape != leaf.shape:
+        raise ValueError(
+            f"Points have shape {shape}, but x has shape {leaf.shape}. Put the batch axes first."
+        )
+    flat = jax.tree.map(lambda one, many: many.reshape(-1, *one.shape), distribution.point, x)
+    return jax.vmap(distribution.log_density)(flat).reshape(leading)
+
+
+def like(array: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+
+def shapes(distribution: Distribution) -> PyTree:
+    """The shapes of a point, for comparing and for messages."""
+    return jax.tree.map(lambda leaf: leaf.shape, distribution.point)
