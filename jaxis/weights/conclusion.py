@@ -1,0 +1,148 @@
+"""From what a run recorded to its `Estimate`."""
+
+import dataclasses
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxis.weights.estimate import Estimate, Record
+from jaxis.weights.moments import Moments, add_digits, merge_moments
+from jaxis.weights.terms import ratio
+from jaxis.weights.verdict import judge, tail_shape
+
+
+def keep_top(moments: Moments, length: int) -> Moments:
+    """The moments with only a tail of this length and its threshold, in descending order."""
+    top = jax.lax.top_k(moments.tail, min(length + 1, moments.tail.shape[-1]))[0]
+    return dataclasses.replace(moments, tail=top)
+
+
+def sampling_variance(moments: Moments) -> Float[Array, " outputs"]:
+    """The variance of the scaled mean. Dependent draws get theirs from the spread of the replicates."""
+    sums, draws = moments.sums, moments.draws
+    total, replicates = jnp.sum(sums.base), sums.base.size
+    independent = ratio(ratio(moments.spread, total), total) * draws / jnp.maximum(draws - 1, 1)
+    if replicates == 1:
+        return independent
+    deviations = ratio(sums.residual - moments.offset[:, None] * sums.base, total)
+    between = jnp.sum(deviations**2, axis=-1) * replicates / (replicates - 1)
+    # A few replicates say little about the derivative, so it is that of independent draws, in proportion.
+    return independent * jax.lax.stop_gradient(ratio(between, independent))
+
+
+@jax.jit
+def conclude(record: Record) -> Estimate:
+    """The estimate from a record whose tail is in descending order."""
+    moments, outputs = record.moments, record.outputs
+    sums, scale, draws = moments.sums, moments.scale, moments.draws
+    limits = jnp.finfo(moments.center.dtype)
+    mean = moments.mean
+    if moments.self_normalize:
+        mean = mean + jnp.where(sums.weight == 0, jnp.nan, 0)
+
+    # Rounding does not average out: a log weight is off by eps times its size, alike for nearby draws.
+    size, deviation = jax.lax.stop_gradient((jnp.abs(mean), jnp.sqrt(moments.spread / draws)))
+    weighted = jnp.where((scale.weight_shift == 0) | moments.empty, 0, 2 + jnp.abs(moments.log_unit))
+    rounding = limits.eps * ((0.5 + weighted) * size + 2 * deviation)
+    error = jnp.sqrt(jnp.maximum(sampling_variance(moments) + rounding**2, limits.tiny))
+
+    ess = ratio(sums.weight**2, sums.weight_square)
+    pareto_k = tail_shape(moments)
+    no_hits = outputs.either_part(moments.empty, jnp.logical_and)
+    faults = record.faults | judge(moments, pareto_k, ess, no_hits, rounding)
+
+    # In two halves, since a tiny value may go with a weight that overflows alone.
+    half = jnp.exp(jnp.where(moments.empty, 0, moments.log_unit / 2))
+    unit, log_unit = scale.unit * half, jnp.log(scale.unit) + moments.log_unit
+    unseen = jnp.where(
+        no_hits | outputs.boolean & (moments.largest_residual == 0), _one_more(moments, ess), 0
+    )
+    stderr = jnp.where(no_hits, unseen, error * unit * half)
+
+    means, errors = outputs.unflatten(mean), outputs.unflatten(error, jnp.hypot)
+    value, stderr = outputs.unflatten(mean * unit * half), outputs.unflatten(stderr, jnp.hypot)
+    log_units = outputs.unflatten(log_unit, jnp.maximum)
+    logs = jax.tree.map(_logarithm, value, stderr, means, errors, log_units)
+    log_value, log_stderr = jax.tree.transpose(outputs.structure, jax.tree.structure((0, 0)), logs)
+    return Estimate(
+        value=value,
+        stderr=stderr,
+        log_value=log_value,
+        log_stderr=log_stderr,
+        ess=ess,
+        pareto_k=jnp.max(pareto_k),
+        reliable=jnp.all(faults == 0),
+        faults=faults,
+        unseen=unseen,
+        record=record,
+    )
+
+
+@jax.jit
+def merge_records(a: Record, b: Record) -> Record:
+    """One record for two independent runs, which keep their own tails and replicates side by side."""
+
+    def placed(moments: Moments, first: bool) -> Moments:
+        other = (b if first else a).moments
+
+        def pad(mine: Array, theirs: Array) -> Array:
+            room = (0, theirs.shape[-1]) if first else (theirs.shape[-1], 0)
+            return jnp.pad(mine, [(0, 0)] * (mine.ndim - 1) + [room])
+
+        def side_by_side(m: Moments) -> tuple[Array, ...]:
+            return (m.tail,) if other.sums.base.size == 1 else (m.tail, m.sums.residual, m.sums.base)
+
+        return eqx.tree_at(side_by_side, moments, tuple(map(pad, side_by_side(moments), side_by_side(other))))
+
+    moments = merge_moments(placed(a.moments, True), placed(b.moments, False))
+    return Record(
+        moments=keep_top(moments, max(a.moments.tail.shape[-1], b.moments.tail.shape[-1]) - 1),
+        spent=add_digits(a.spent, b.spent),
+        faults=a.faults | b.faults,
+        seeds=jnp.concatenate([a.seeds, b.seeds]),
+        outputs=a.outputs,
+    )
+
+
+def pool_records(records: Record) -> Record:
+    """One record for a batch of independent runs. It keeps as many replicates as one run has."""
+    runs, _, length = records.moments.tail.shape
+    # Each run's tail goes into lanes of its own.
+    own_lanes = jnp.einsum(
+        "rs,rol->rosl", jnp.eye(runs, dtype=bool), records.moments.tail, precision="highest"
+    )
+    batch = dataclasses.replace(records.moments, tail=own_lanes.reshape(runs, -1, runs * length))
+    first, rest = (
+        jax.tree.map(lambda leaf, i=i: leaf[i], (batch, records.spent)) for i in (0, slice(1, None))
+    )
+    moments, spent = jax.lax.scan(
+        lambda a, b: ((merge_moments(a[0], b[0]), add_digits(a[1], b[1])), None), first, rest
+    )[0]
+    return Record(
+        moments=keep_top(moments, int(length * runs**0.5)),
+        spent=spent,
+        faults=jnp.bitwise_or.reduce(records.faults),
+        seeds=records.seeds.reshape(-1, 2),
+        outputs=records.outputs,
+    )
+
+
+def _one_more(moments: Moments, ess: Array) -> Float[Array, ""]:
+    """How much probability one more draw could bring, with the target's mass that the weights lack."""
+    if moments.self_normalize:
+        return jax.lax.stop_gradient(1 / jnp.maximum(ess, 1))
+    mean_weight = moments.sums.weight / moments.draws * jnp.exp(moments.scale.weight_shift)
+    return jax.lax.stop_gradient(mean_weight / jnp.maximum(ess, 1) + jnp.maximum(1 - mean_weight, 0) / 3)
+
+
+def _logarithm(
+    value: Array, stderr: Array, mean: Array, error: Array, log_unit: Array
+) -> tuple[Array, Array]:
+    if jnp.iscomplexobj(value):
+        mean, error, log_unit = value, stderr, jnp.zeros_like(log_unit)
+    safe = jnp.where(mean == 0, 1, mean)
+    return jnp.where(mean == 0, -jnp.inf, jnp.log(safe) + log_unit), jnp.where(
+        mean == 0, jnp.inf, error / abs(safe)
+    )

@@ -1,0 +1,127 @@
+"""The result of every verb."""
+
+import warnings
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
+from scipy import special
+
+from jaxis.inputs import is_traced, require
+from jaxis.weights.display import format_estimate, locate
+from jaxis.weights.moments import COUNT_RADIX, Moments
+from jaxis.weights.outputs import Outputs
+from jaxis.weights.verdict import explain
+
+
+class UnreliableError(RuntimeError):
+    """Raised by `Estimate.check` when the error bar cannot be trusted."""
+
+
+class UnreliableWarning(UserWarning):
+    """Issued outside `jit` for an estimate whose error bar cannot be trusted."""
+
+
+class Record(eqx.Module):
+    """All that a run leaves behind. Everything in an `Estimate` follows from it."""
+
+    moments: Moments
+    spent: Int[Array, "2"]
+    """Evaluations, as digits like `Moments.count`."""
+    faults: Int[Array, " outputs"]
+    """What was found wrong by other means than the moments."""
+    seeds: UInt32[Array, "runs 2"]
+    outputs: Outputs = eqx.field(static=True)
+
+
+class Estimate(eqx.Module):
+    """A value with its error bar and a verdict on that error bar. The first four fields have f's structure.
+
+    >>> estimate = jaxis.expectation(key, jnp.square, jaxis.Gaussian(0.0), n=10**5)
+    >>> low, high = estimate.check().interval(0.999)
+    >>> bool(low < 1 < high), estimate.n
+    (True, 100000)
+    """
+
+    value: PyTree[Array]
+    stderr: PyTree[Array]
+    """The standard error of `value`, rounding included."""
+    log_value: PyTree[Array]
+    """log(value), which stays finite where `value` underflows."""
+    log_stderr: PyTree[Array]
+    """The standard error of `log_value`, which is the relative error of `value`."""
+    ess: Float[Array, ""]
+    """The effective sample size of the weights, (Σw)² / Σw²."""
+    pareto_k: Float[Array, ""]
+    """The tail shape of the weighted values, for the worst output. Above 0.5 their variance is infinite."""
+    reliable: Bool[Array, ""]
+    """Whether the error bars of all outputs can be trusted."""
+    faults: Int[Array, " outputs"]
+    unseen: Float[Array, " outputs"]
+    """For an output that never varied, the weight of one more draw, which might."""
+    record: Record
+    proposal: Any = None
+    """The distribution that the points were drawn from."""
+
+    @property
+    def n(self) -> Any:
+        """The evaluations spent: an exact integer, or a float while it is traced."""
+        spent = self.record.spent
+        digits = spent.astype(float) if is_traced(spent) else np.asarray(spent, np.int64)
+        total = digits[..., 0] * COUNT_RADIX + digits[..., 1]
+        return int(total) if isinstance(total, np.integer) else total
+
+    def interval(self, level: float = 0.95) -> tuple[PyTree[Array], PyTree[Array]]:
+        """The ends of a confidence interval. For a complex value, they bound each part."""
+        require(0 < level < 1, f"level must lie between 0 and 1, such as 0.95, but is {level}.")
+        replicates = self.record.moments.sums.base.shape[-1]
+        quantile = float(special.stdtrit(replicates - 1 if replicates > 1 else np.inf, (1 + level) / 2))
+        unseen = self.record.outputs.unflatten(-float(np.log1p(-level)) * self.unseen, jnp.hypot)
+
+        def end(side: int, value: Array, stderr: Array, unseen: Array) -> Array:
+            # A count of none has a one-sided interval, the "rule of three".
+            one_sided = jnp.where((value == 0) & (side < 0), 0, unseen)
+            reach = jnp.where(unseen > 0, one_sided, quantile * stderr)
+            return value + side * reach * (1 + 1j if jnp.iscomplexobj(value) else 1)
+
+        low, high = (
+            jax.tree.map(lambda *x, s=side: end(s, *x), self.value, self.stderr, unseen) for side in (-1, 1)
+        )
+        return low, high
+
+    def check(self) -> Self:
+        """The estimate itself, or an `UnreliableError` that names the cause and the remedy.
+
+        Under `jit` the error comes at run time, provided that the returned estimate is used.
+        """
+        if is_traced(self.faults):
+            message = "The estimate is unreliable. Return it from jit and print it to see the cause."
+            return eqx.error_if(self, ~self.reliable, message)
+        if complaint := self._complaint():
+            raise UnreliableError(f"The estimate is unreliable: {complaint}")
+        return self
+
+    def __repr__(self) -> str:
+        if is_traced((self.value, self.faults)):
+            return "Estimate(<traced>)"
+        complaint = self._complaint()
+        return format_estimate(self, f"UNRELIABLE: {complaint}" if complaint else "reliable")
+
+    def _complaint(self) -> str | None:
+        faults = np.asarray(self.faults)
+        if not faults.any():
+            return None
+        cause, remedy = explain(int(np.bitwise_or.reduce(faults, axis=None)))
+        return f"{cause}{locate(faults, self.record.outputs)}. {remedy}"
+
+
+def announce(estimate: Estimate, stacklevel: int) -> Estimate:
+    """Warn of an unreliable estimate, unless it is traced. `stacklevel` counts from this function's caller."""
+    if not is_traced(estimate.faults) and (complaint := estimate._complaint()):
+        warnings.warn(
+            f"The estimate is unreliable: {complaint}", UnreliableWarning, stacklevel=stacklevel + 1
+        )
+    return estimate

@@ -1,0 +1,189 @@
+"""The fixed-size summary of any number of weighted draws, and the one way to merge summaries."""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxis.weights.regression import controlled
+from jaxis.weights.terms import Scale, Scaled, Terms, conversion, find_scale, ratio, scaled
+
+COUNT_RADIX = 2**20
+
+
+class Sums(NamedTuple):
+    """Sums over the draws. With b a draw's base and w its weight, r = w f - center * b is its residual."""
+
+    residual: Float[Array, "outputs replicates"]
+    base: Float[Array, " replicates"]
+    residual_square: Float[Array, " outputs"]
+    residual_base: Float[Array, " outputs"]
+    base_square: Float[Array, ""]
+    weight: Float[Array, ""]
+    weight_square: Float[Array, ""]
+
+
+class Moments(eqx.Module):
+    """The mean is `center + sum(residual) / sum(base)`, a compensated sum that never cancels."""
+
+    scale: Scale
+    center: Float[Array, " outputs"]
+    sums: Sums
+    count: Int[Array, "2"]
+    """The number of draws as two digits in `COUNT_RADIX`, since it may not fit in 32 bits."""
+    largest_residual: Float[Array, " outputs"]
+    tail: Float[Array, "outputs lanes"]
+    """The largest term in each lane of draws. The top few of these are nearly the top few of all."""
+    self_normalize: bool = eqx.field(static=True)
+
+    @property
+    def draws(self) -> Float[Array, ""]:
+        high, low = self.count.astype(self.center.dtype)
+        return high * COUNT_RADIX + low
+
+    @property
+    def mean(self) -> Float[Array, " outputs"]:
+        return self.center + self.offset
+
+    @property
+    def offset(self) -> Float[Array, " outputs"]:
+        return ratio(jnp.sum(self.sums.residual, axis=-1), jnp.sum(self.sums.base))
+
+    @property
+    def spread(self) -> Float[Array, " outputs"]:
+        """The sum of squared residuals about the mean."""
+        sums = _recentered(self.sums, -self.offset)
+        return jnp.where(sums.residual_square < 0, 0, sums.residual_square)
+
+    @property
+    def log_unit(self) -> Float[Array, " outputs"]:
+        """The mean is in units of `scale.unit * exp(log_unit)`."""
+        return self.scale.shift - self.scale.weight_shift if self.self_normalize else self.scale.shift
+
+    @property
+    def empty(self) -> Array:
+        """Which outputs were zero at every draw."""
+        return (self.center == 0) & (self.largest_residual == 0)
+
+
+def summarize(terms: Terms, self_normalize: bool, lanes: int, replicates: int = 1) -> Moments:
+    """The moments of one chunk. Draw i belongs to replicate i % replicates."""
+    scale = find_scale(terms)
+    chunk = scaled(terms, scale, self_normalize)
+    chunk = controlled(chunk, terms, scale, self_normalize, 2 * replicates)
+    weighted, _, base = jax.lax.stop_gradient(chunk)
+    center = ratio(jnp.sum(weighted, axis=-1), jnp.sum(base))
+    size = jnp.abs(weighted)
+    if self_normalize:
+        size = jnp.maximum(size, jnp.abs(center)[:, None] * base)
+    n = base.size
+    count = jnp.int32(n) if terms.valid is None else jnp.sum(terms.valid, dtype=jnp.int32)
+    return Moments(
+        scale=scale,
+        center=center,
+        sums=sum_terms(chunk, center, replicates),
+        count=as_digits(count),
+        largest_residual=jnp.max(jnp.abs(weighted - center[:, None] * base), axis=-1),
+        tail=jnp.max(size[:, : n - n % lanes].reshape(len(size), -1, lanes), axis=1),
+        self_normalize=self_normalize,
+    )
+
+
+def sum_terms(chunk: Scaled, center: Float[Array, " outputs"], replicates: int = 1) -> Sums:
+    residual = chunk.weighted - center[:, None] * chunk.base
+
+    def by_replicate(x: Array) -> Array:
+        if replicates == 1:
+            return jnp.sum(x, axis=-1, keepdims=True)
+        return jnp.sum(x.reshape(*x.shape[:-1], -1, replicates), axis=-2)
+
+    return Sums(
+        residual=by_replicate(residual),
+        base=by_replicate(chunk.base),
+        residual_square=jnp.sum(residual**2, axis=-1),
+        residual_base=jnp.sum(residual * chunk.base, axis=-1),
+        base_square=jnp.sum(chunk.base**2),
+        weight=jnp.sum(chunk.weights),
+        weight_square=jnp.sum(chunk.weights**2),
+    )
+
+
+def no_draws(shape: Moments) -> Moments:
+    """The summary that merges with any other of this shape and changes nothing."""
+    zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shape)
+    weight_shift, shift, unit = zeros.scale
+    lowest = jnp.finfo(unit.dtype).min
+    return eqx.tree_at(lambda m: m.scale, zeros, Scale(weight_shift + lowest, shift + lowest, unit + 1))
+
+
+@jax.jit
+def merge_moments(a: Moments, b: Moments) -> Moments:
+    """The moments of both sets of draws, replicate by replicate and lane by lane."""
+
+    def magnitude(moments: Moments) -> Array:
+        return jnp.where(moments.empty, -jnp.inf, moments.scale.shift + jnp.log(moments.scale.unit))
+
+    first = magnitude(a) > magnitude(b)
+    scale = Scale(
+        jnp.maximum(a.scale.weight_shift, b.scale.weight_shift),
+        jnp.where(first, a.scale.shift, b.scale.shift),
+        jnp.where(first, a.scale.unit, b.scale.unit),
+    )
+    factors = []
+    for part in (a, b):
+        weight, value = conversion(part.scale, scale)
+        factors.append((weight, weight if part.self_normalize else jnp.ones_like(weight), value))
+    parts = list(zip((a, b), factors, strict=True))
+    total = sum(value * part.mean * jnp.sum(part.sums.base) for part, (_, _, value) in parts)
+    total_base = sum(base * jnp.sum(part.sums.base) for part, (_, base, _) in parts)
+    center = jax.lax.stop_gradient(ratio(jnp.asarray(total), jnp.asarray(total_base)))
+
+    def converted(part: Moments, weight: Array, base: Array, value: Array) -> tuple[Sums, Array, Array]:
+        sums, gap = part.sums, value * part.center - center * base
+        sums = sums._replace(
+            residual=value[:, None] * sums.residual,
+            residual_square=value**2 * sums.residual_square,
+            residual_base=value * sums.residual_base,
+        )
+        sums = _recentered(sums, gap)
+        sums = sums._replace(
+            base=base * sums.base,
+            residual_base=base * sums.residual_base,
+            base_square=base**2 * sums.base_square,
+            weight=weight * sums.weight,
+            weight_square=weight**2 * sums.weight_square,
+        )
+        largest = jnp.where(
+            jnp.any(part.count > 0), jnp.maximum(value * part.largest_residual, jnp.abs(gap)), 0
+        )
+        return sums, largest, value[:, None] * part.tail
+
+    (sums_a, largest_a, tail_a), (sums_b, largest_b, tail_b) = (converted(part, *f) for part, f in parts)
+    return Moments(
+        scale=scale,
+        center=center,
+        sums=jax.tree.map(jnp.add, sums_a, sums_b),
+        count=add_digits(a.count, b.count),
+        largest_residual=jnp.maximum(largest_a, largest_b),
+        tail=jnp.maximum(tail_a, tail_b),
+        self_normalize=a.self_normalize,
+    )
+
+
+def as_digits(count: int | Int[Array, ""]) -> Int[Array, "2"]:
+    return jnp.array([count // COUNT_RADIX, count % COUNT_RADIX], jnp.int32)
+
+
+def add_digits(a: Int[Array, "2"], b: Int[Array, "2"]) -> Int[Array, "2"]:
+    return as_digits(a[1] + b[1]).at[0].add(a[0] + b[0])
+
+
+def _recentered(sums: Sums, gap: Float[Array, " outputs"]) -> Sums:
+    """The sums after `gap * b` is added to every residual."""
+    return sums._replace(
+        residual=sums.residual + gap[:, None] * sums.base,
+        residual_square=sums.residual_square + gap * (2 * sums.residual_base + gap * sums.base_square),
+        residual_base=sums.residual_base + gap * sums.base_square,
+    )

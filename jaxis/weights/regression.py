@@ -1,0 +1,61 @@
+"""Control variates with fitted coefficients that add no bias."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxis.weights.terms import Scale, Scaled, Terms, ratio
+
+# Fitting k coefficients to this many draws adds about k / 8192 to the variance.
+_WINDOW = 8192
+
+
+def without_fit(
+    response: Float[Array, "outputs n"],
+    regressors: Float[Array, "regressors n"],
+    intercept: Float[Array, " n"] | None = None,
+    block: int = 1,
+) -> Float[Array, "outputs n"]:
+    """The response less its least-squares fit on the regressors. The intercept is fitted but not removed.
+
+    No draw meets coefficients that were fitted to it: those from a first window serve all later draws, and
+    those from a second window serve the first. Windows are whole blocks of `block` draws that belong together.
+    """
+    n = response.shape[-1]
+    window = min(n // 2, _WINDOW) // block * block
+    if window == 0:
+        return response
+
+    def windows(array: Array) -> Array:
+        return jnp.moveaxis(jax.lax.stop_gradient(array[..., : 2 * window]).reshape(-1, 2, window), 1, 0)
+
+    y, x = windows(response), windows(regressors)
+    if intercept is not None:
+        one = windows(intercept)
+        y, x = (a - ratio(jnp.sum(a * one, -1), jnp.sum(one**2, -1))[..., None] * one for a in (y, x))
+    first, second = jax.vmap(_coefficients)(y, x)
+    fitted = [jnp.sum(beta[..., None] * regressors, axis=1) for beta in (first, second)]
+    return response - jnp.where(jnp.arange(n) < window, fitted[1], fitted[0])
+
+
+def controlled(chunk: Scaled, terms: Terms, scale: Scale, self_normalize: bool, block: int) -> Scaled:
+    """The chunk with its control variates regressed out."""
+    if terms.controls is None:
+        return chunk
+    values, means = terms.controls
+    weighted = jnp.where(chunk.weights == 0, 0, values) * chunk.weights
+    if not self_normalize:
+        # The controls are compared with their means on whichever scale cannot overflow.
+        weighted = weighted * jnp.exp(jnp.minimum(scale.weight_shift, 0))
+        means = means * jnp.exp(-jnp.maximum(scale.weight_shift, 0))
+    centered = weighted - means[:, None] * chunk.base
+    return chunk._replace(weighted=without_fit(chunk.weighted, centered, chunk.base, block))
+
+
+def _coefficients(y: Float[Array, "outputs n"], x: Float[Array, "k n"]) -> Float[Array, "outputs k"]:
+    size = jnp.max(jnp.abs(x), axis=-1)
+    x = ratio(x, size[:, None])
+    if len(x) == 1:
+        return ratio(jnp.sum(y * x, axis=-1, keepdims=True), jnp.sum(x**2) * size)
+    gram, overlap = (jnp.matmul(a, x.T, precision="highest") for a in (x, y))
+    return ratio(jnp.matmul(overlap, jnp.linalg.pinv(gram, hermitian=True), precision="highest"), size)

@@ -1,0 +1,110 @@
+"""Whether an error bar can be trusted. No single statistic tells, so each way of failing has its own test."""
+
+import enum
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxis.weights.moments import Moments
+from jaxis.weights.pareto import fit_pareto
+from jaxis.weights.terms import ratio
+
+MIN_DRAWS = 25
+_INFINITE_VARIANCE_K = 0.5
+_HEAVY_TAIL_SHARE = 0.05
+_DOMINANT_SHARE = 0.125
+# No light-tailed sample has a draw this many standard deviations out.
+_OUTLIER = 8.0
+
+
+class Fault(enum.IntFlag):
+    NOT_FINITE = enum.auto()
+    NO_WEIGHT = enum.auto()
+    TOO_FEW = enum.auto()
+    NO_HITS = enum.auto()
+    UNREACHED = enum.auto()
+    LOW_ESS = enum.auto()
+    HEAVY_TAIL = enum.auto()
+    DOMINATED = enum.auto()
+
+
+EXPLANATIONS = {
+    Fault.NOT_FINITE: (
+        "a value or a weight is NaN or infinite",
+        "Make f and the densities finite wherever the target has mass, and check the distributions' parameters.",
+    ),
+    Fault.NO_WEIGHT: (
+        "every weight is zero",
+        "Use a proposal that overlaps the target's support.",
+    ),
+    Fault.TOO_FEW: (
+        "too few draws to tell",
+        f"Use at least {MIN_DRAWS} draws, and better thousands.",
+    ),
+    Fault.NO_HITS: (
+        "no hit: f was zero at every draw",
+        "The interval bounds the probability that it is not. Raise n, or use a proposal that reaches the event.",
+    ),
+    Fault.UNREACHED: (
+        "the proposal misses a region where the target has mass and f matters",
+        "Widen the proposal, or mix the target into it: Mixture([proposal, target], [0.9, 0.1]).",
+    ),
+    Fault.LOW_ESS: (
+        f"the weights leave an effective sample size (ESS) below {MIN_DRAWS}",
+        "Bring the proposal closer to the target, for example with jaxis.fit, or raise n.",
+    ),
+    Fault.HEAVY_TAIL: (
+        "the weighted values have a heavy tail (Pareto k > 0.5), so their variance may be infinite",
+        "Use a wider or heavier-tailed proposal, or tune it with jaxis.fit.",
+    ),
+    Fault.DOMINATED: (
+        "a few draws dominate the error",
+        "Raise n, or move the proposal toward those draws with jaxis.fit.",
+    ),
+}
+
+
+def tail_shape(moments: Moments) -> Float[Array, " outputs"]:
+    """Pareto k of each output's largest terms. `moments.tail` must be in descending order."""
+    tail, draws = jax.lax.stop_gradient(moments.tail), moments.draws
+    # The rule of `pareto.tail_length`, for a traced count. The margin keeps rounding from adding one.
+    length = jnp.ceil(jnp.minimum(draws / 5, 3 * jnp.sqrt(draws)) - 1e-3).astype(jnp.int32)
+    length = jnp.minimum(length, tail.shape[-1] - 1)
+    threshold = tail[:, length, None]
+    k = jax.vmap(fit_pareto, (0, None))(jnp.maximum(tail - threshold, 0), length)[0]
+    # Too few values above the rest to fit are no bounded tail, if they tower over it.
+    towering = (tail[:, 0] > 1e6 * tail[:, min(4, tail.shape[-1] - 1)]) & (_share(moments) > 0.9)
+    return jnp.where(towering & (k == -jnp.inf), jnp.inf, k)
+
+
+def judge(
+    moments: Moments, pareto_k: Array, ess: Array, no_hits: Bool[Array, " outputs"], rounding: Array
+) -> Int[Array, " outputs"]:
+    """Each output's faults, as bits. `rounding` is the size of a term's rounding error."""
+    share = _share(moments)
+    scattered = moments.largest_residual > 64 * rounding
+    tests = {
+        Fault.NOT_FINITE: ~jnp.isfinite(moments.mean + moments.spread + moments.sums.weight),
+        Fault.NO_WEIGHT: moments.sums.weight == 0,
+        Fault.TOO_FEW: moments.draws < MIN_DRAWS,
+        Fault.NO_HITS: no_hits,
+        Fault.LOW_ESS: moments.self_normalize & (ess < MIN_DRAWS - 0.01),
+        Fault.HEAVY_TAIL: scattered & (pareto_k > _INFINITE_VARIANCE_K) & (share > _HEAVY_TAIL_SHARE),
+        Fault.DOMINATED: scattered & (share > _DOMINANT_SHARE) & (share * moments.draws > _OUTLIER**2),
+    }
+    return jnp.asarray(sum(flag(fault, failed) for fault, failed in tests.items()), jnp.int32)
+
+
+def flag(fault: Fault, failed: Array | bool) -> Int[Array, "..."]:
+    return jnp.where(failed, jnp.int32(fault.value), 0)
+
+
+def explain(faults: int) -> tuple[str, str]:
+    """The cause and the remedy of the most basic fault among these."""
+    return next(text for fault, text in EXPLANATIONS.items() if faults & fault)
+
+
+def _share(moments: Moments) -> Float[Array, " outputs"]:
+    """How much of the squared deviations the largest one holds."""
+    return ratio(moments.largest_residual**2, moments.spread)
