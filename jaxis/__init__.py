@@ -1,0 +1,15 @@
+"""Differentiable Monte Carlo and importance sampling, with error bars that come with a verdict."""
+
+from jaxis.distributions.categorical import Categorical
+from jaxis.distributions.elliptical import Gaussian, StudentT
+from jaxis.distributions.mixture import Mixture
+from jaxis.distributions.uniform import Uniform
+from jaxis.estimators.expectation import expectation
+from jaxis.weights.estimate import Estimate, UnreliableError, UnreliableWarning
+from jaxis.estimators.integrate import integrate
+from jaxis.estimators.evidence import evidence
+from jaxis.estimators.sample import sample, WeightedDraws
+from jaxis.estimators.reweight import reweight
+from jaxis.estimators.merge import merge
+from jaxis.estimators.gradient import gradient
+from jaxis.staging.black_box import black_box

@@ -1,5 +1,7 @@
 """Random words as a function of a seed and a position, so that any chunk can be drawn alone."""
 
+import zlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,6 +41,12 @@ def seed_from_key(key: PRNGKeyArray) -> Seed:
     pairs = jax.random.key_data(key).reshape(-1, 2)
     odd = np.arange(1, 4 * len(pairs), 4, dtype=np.uint32)[:, None]
     return jnp.sum(pairs * odd, axis=0, dtype=jnp.uint32) ^ _JAXIS_STREAM
+
+
+def substream(seed: Seed, purpose: str) -> Seed:
+    """Another seed, for draws that must be independent of the main ones. Any change to a seed will do."""
+    tag = zlib.crc32(purpose.encode())
+    return seed + np.array([tag, tag ^ 0xFFFFFFFF], np.uint32)
 
 
 def random_words(seed: Seed, block: ArrayLike, size: int) -> Words:

@@ -1,0 +1,50 @@
+"""The noise, the draws and the terms of one chunk."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from jaxis.engine.plan import Plan
+from jaxis.engine.problem import Draw, Problem
+from jaxis.points.counter import Seed
+from jaxis.points.designs import DESIGNS
+from jaxis.points.noise import Noise
+from jaxis.staging.staged import hoisted
+from jaxis.weights.terms import Terms
+
+
+def chunk_noise(problem: Problem, plan: Plan, seed: Seed, index: Int[Array, ""] | int) -> Noise:
+    noise = problem.source.noise.normal
+    return DESIGNS[plan.points](seed, index, plan.size, plan.replicates, noise.shape[0], noise.dtype)
+
+
+def valid_slots(plan: Plan, index: Int[Array, ""] | int) -> Bool[Array, " size"] | None:
+    """Which of a chunk's slots are within the budget, or None if all always are."""
+    last = plan.draws % plan.size
+    return None if last == 0 else jnp.arange(plan.size) < jnp.where(index == plan.chunks - 1, last, plan.size)
+
+
+def drawer(problem: Problem, frozen: Problem | None = None) -> Callable[[Noise], Draw]:
+    """A function from a chunk's noise to its draws, which are differentiable if `frozen` is given."""
+    draw = problem.draw if frozen is None else lambda noise: problem.differentiable_draw(noise, frozen)
+    return jax.vmap(hoisted(draw, problem.source.noise))
+
+
+def evaluator(problem: Problem) -> Callable[[Draw, Array | None], Terms]:
+    """A function from a chunk's draws and valid slots to its terms."""
+    point = problem.source.point
+    values = jax.vmap(hoisted(problem.values, point), out_axes=-1)
+    controls = problem.controls and (
+        jax.vmap(hoisted(problem.controls[0], point), out_axes=-1),
+        problem.controls[1],
+    )
+
+    def evaluate(draws: Draw, valid: Array | None) -> Terms:
+        rows = problem.outputs.rows(values(draws.point), draws.log_weight)
+        log_weights = None if draws.log_weight is None else draws.log_weight.astype(rows.dtype)
+        known = controls and (controls[0](draws.point).astype(rows.dtype), controls[1].astype(rows.dtype))
+        return Terms(rows, log_weights, valid, known)
+
+    return evaluate

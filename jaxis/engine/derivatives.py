@@ -1,0 +1,136 @@
+"""Derivatives of the moments, from a second pass over the same draws that runs only when they are wanted.
+
+The first pass fixes the scale and the center. What is left to differentiate is a plain sum, which needs no
+memory per chunk, and whose mean has the right derivatives of every order.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array
+
+from jaxis.engine.chunks import chunk_noise, drawer, evaluator, valid_slots
+from jaxis.engine.jumps import refuse_moving_jumps
+from jaxis.engine.loop import fold
+from jaxis.engine.plan import Plan
+from jaxis.engine.problem import Draw, Problem
+from jaxis.points.counter import Seed
+from jaxis.points.noise import Noise
+from jaxis.weights.moments import Moments, Sums, sum_terms
+from jaxis.weights.regression import controlled, without_fit
+from jaxis.weights.terms import Scaled, ratio, scaled
+
+
+def with_derivatives(problem: Problem, plan: Plan, seed: Seed, moments: Moments) -> Moments:
+    """The same moments, differentiable with respect to the problem."""
+    change = _change(plan, problem, seed, moments)
+    return dataclasses.replace(moments, sums=jax.tree.map(jnp.add, moments.sums, change))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _change(plan: Plan, problem: Problem, seed: Seed, moments: Moments) -> Sums:
+    """How the sums differ from those at the frozen parameters: by nothing, but with a slope."""
+    return jax.tree.map(jnp.zeros_like, moments.sums)
+
+
+def _change_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple[Sums, Sums]:
+    problem, seed, moments = primals
+    leaves, structure = jax.tree.flatten(problem)
+    moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents[0])) if not isinstance(t, SymbolicZero)}
+    frozen = jax.lax.stop_gradient(problem)
+
+    def rebuild(parameters: dict[int, Any]) -> Problem:
+        return structure.unflatten([parameters.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+    parameters = {i: leaves[i] for i in moving}
+    guard = refuse_moving_jumps(rebuild, parameters, frozen, seed)
+    slope = jax.jvp(lambda p: _surrogate(rebuild(p), frozen, plan, seed, moments), (parameters,), (moving,))[
+        1
+    ]
+    if guard is not None:
+        # The guard must be part of every parameter's derivative, or the compiler drops it.
+        zero = guard * sum(jnp.sum(jnp.real(tangent)) for tangent in moving.values())
+        slope = jax.tree.map(lambda x: x + zero.astype(x.dtype), slope)
+    return _change(plan, problem, seed, moments), slope
+
+
+_change.defjvp(_change_jvp, symbolic_zeros=True)
+
+
+def _surrogate(problem: Problem, frozen: Problem, plan: Plan, seed: Seed, moments: Moments) -> Sums:
+    """Sums that have the right derivatives, whatever their values."""
+    draw, probe, evaluate = drawer(problem, frozen), drawer(frozen, frozen), evaluator(problem)
+    normalize, scale, center = problem.self_normalize, moments.scale, moments.center
+    baseline = _baseline_is_unbiased(problem, moments)
+
+    def differentiate(noise: Noise, valid: Array | None, alive: Array | None = None) -> Sums:
+        draws: Any = draw(noise)
+        if alive is not None:
+            # f may be NaN where the weight is zero, and no mask keeps that out of a gradient. A live draw
+            # stands in for those.
+            live: Any = draw(
+                jax.tree.map(lambda x: jnp.where(alive[:, None], x, x[jnp.argmax(alive)]), noise)
+            )
+            draws = Draw(live.point, jnp.where(alive, live.log_weight, -jnp.inf), draws.log_ratio)
+        terms = evaluate(draws, valid)
+        chunk = scaled(terms, scale, normalize)
+        # Squares are expectations under the proposal too, so they carry one likelihood ratio, not two.
+        root = jnp.exp(jnp.nan_to_num(0.5 * draws.log_ratio, posinf=0, neginf=0)).astype(center.dtype)
+        corrected = controlled(chunk, terms, scale, normalize, 2 * plan.replicates)
+        base = chunk.base / root if normalize else chunk.base * root
+        squares = sum_terms(Scaled(corrected.weighted / root, chunk.weights / root, base), center)
+        if baseline is not None:
+            reference = (baseline * chunk.weights)[None]
+            chunk = chunk._replace(weighted=without_fit(chunk.weighted, reference, None, 2 * plan.replicates))
+        sums = sum_terms(chunk, center)
+        return squares._replace(residual=sums.residual, base=sums.base, weight=sums.weight)
+
+    def part(index: Array) -> Sums:
+        noise, valid = chunk_noise(problem, plan, seed, index), valid_slots(plan, index)
+        if problem.log_factor is None and problem.target.traits.everywhere:
+            return differentiate(noise, valid)
+        alive = jnp.isfinite(probe(noise).log_weight)  # pyright: ignore[reportArgumentType]
+        return jax.lax.cond(jnp.any(alive), differentiate, nothing, noise, valid, alive)
+
+    def nothing(*_: Any) -> Sums:
+        return jax.tree.map(jnp.zeros_like, _pooled(moments.sums))
+
+    sums = fold(part, lambda a, b: jax.tree.map(jnp.add, a, b), nothing, plan.chunks)
+    return _shaped_like(sums, moments)
+
+
+def _baseline_is_unbiased(problem: Problem, moments: Moments) -> Array | None:
+    """Whether the weights' mean is one, so that its derivative is zero and may serve as a control variate."""
+    if not problem.normalized:
+        return None
+    sums, n = moments.sums, moments.draws
+    shortfall = jnp.abs(sums.weight - n * jnp.exp(-moments.scale.weight_shift))
+    spread = jnp.sqrt(jnp.maximum(sums.weight_square - sums.weight**2 / n, 0))
+    return shortfall <= 4 * spread + 1e-5 * sums.weight
+
+
+def _pooled(sums: Sums) -> Sums:
+    return sums._replace(
+        residual=jnp.sum(sums.residual, -1, keepdims=True), base=jnp.sum(sums.base, keepdims=True)
+    )
+
+
+def _shaped_like(sums: Sums, moments: Moments) -> Sums:
+    """The surrogate's sums, spread over the replicates."""
+    first, replicates = moments.sums, moments.sums.base.size
+    if not moments.self_normalize:
+        # The mean of the likelihood ratio is one. Dividing by it removes the noise that it adds to the squares.
+        mean_ratio = ratio(sums.base_square, first.base_square)
+        sums = sums._replace(
+            residual_square=ratio(sums.residual_square, mean_ratio),
+            residual_base=sums.residual[:, 0],
+            base_square=first.base_square,
+        )
+    return sums._replace(
+        residual=jnp.broadcast_to(sums.residual / replicates, first.residual.shape),
+        base=jnp.broadcast_to(sums.base / replicates, first.base.shape),
+    )

@@ -1,0 +1,100 @@
+"""A question, and how one draw becomes a log weight and a value. No other code forms weights."""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from jaxis.distributions.base import Distribution, Point, Scalar
+from jaxis.points.noise import Noise
+from jaxis.staging.staged import Staged
+from jaxis.weights.outputs import Outputs
+
+
+class Draw(NamedTuple):
+    """One point with its weight."""
+
+    point: Point
+    log_weight: Scalar | None
+    """None if every weight is one."""
+    log_ratio: Scalar | None = None
+    """How much likelier the draw is at the parameters being differentiated. Its value is zero."""
+
+
+class Problem(eqx.Module):
+    """The integral of `f * exp(log_factor)` against `target`, from draws of `proposal`."""
+
+    target: Distribution
+    f: Staged | None = None
+    """None stands for the constant 1."""
+    log_factor: Staged | None = None
+    """A log likelihood, or a bare log density."""
+    proposal: Distribution | None = None
+    """None to draw from the target."""
+    controls: tuple[Staged, Float[Array, " controls"]] | None = None
+    lebesgue: bool = eqx.field(static=True, default=False)
+    """Integrate over the target's support, by volume or by count, instead of against its density."""
+    self_normalize: bool = eqx.field(static=True, default=False)
+    pathwise: bool = eqx.field(static=True, default=False)
+
+    @property
+    def source(self) -> Distribution:
+        return self.target if self.proposal is None else self.proposal
+
+    @property
+    def outputs(self) -> Outputs:
+        scalar = jax.ShapeDtypeStruct((), self.source.noise.normal.dtype)
+        return Outputs.of(scalar if self.f is None else self.f.output)
+
+    @property
+    def normalized(self) -> bool:
+        """Whether the weights have mean one, provided that the proposal covers the target."""
+        return not (self.lebesgue or self.self_normalize or self.log_factor is not None)
+
+    @property
+    def moves_draws(self) -> bool:
+        """Whether derivatives are pathwise. A proposal's draws must not slide across the target's edge."""
+        return self.pathwise and (self.proposal is None or self.target.traits.everywhere)
+
+    def values(self, x: Point) -> PyTree[Array]:
+        return jnp.ones((), self.outputs.dtypes[0]) if self.f is None else self.f(x)
+
+    def draw(self, noise: Noise) -> Draw:
+        x = self.source.transform(noise)
+        return Draw(x, self.log_weight(x))
+
+    def log_weight(self, x: Point) -> Scalar | None:
+        if self.proposal is None and not self.lebesgue:
+            return None if self.log_factor is None else self.log_factor(x)
+        return self.log_measure(x) - self.source.log_density(x)
+
+    def log_measure(self, x: Point) -> Scalar:
+        """The log density of all that multiplies f."""
+        if not self.lebesgue:
+            log_density = self.target.log_density(x)
+        elif self.proposal is None or self.target.traits.everywhere:
+            log_density = jnp.zeros((), self.source.noise.normal.dtype)
+        else:
+            log_density = self.target.log_density(x)
+            log_density = jnp.where(log_density > -jnp.inf, jnp.zeros_like(log_density), log_density)
+        if self.log_factor is None:
+            return log_density
+        return jnp.where(log_density == -jnp.inf, -jnp.inf, log_density + self.log_factor(x))
+
+    def differentiable_draw(self, noise: Noise, frozen: "Problem") -> Draw:
+        """A draw whose weighted value has the integral's derivatives of every order as its mean.
+
+        `frozen` is this problem without gradients. By default the point stays where `frozen` drew it, moved
+        only to keep up with the target's support, and the density's change goes into the weight.
+        """
+        if self.moves_draws:
+            x, log_ratio = self.source.pathwise(noise, frozen.source)
+            log_weight = self.log_weight(x)
+            log_ratio = jnp.asarray(log_ratio, noise.normal.dtype)
+            return Draw(x, log_ratio if log_weight is None else log_weight + log_ratio, log_ratio)
+        drawn = frozen.source.transform(noise)
+        x, log_jacobian = self.target.follow(drawn, frozen.target)
+        log_volume = log_jacobian - frozen.source.log_density(drawn)
+        return Draw(x, self.log_measure(x) + log_volume, self.source.log_density(x) + log_volume)

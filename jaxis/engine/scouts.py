@@ -1,0 +1,46 @@
+"""Look for what the proposal misses, which its own draws cannot show."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from jaxis.engine.chunks import evaluator
+from jaxis.engine.problem import Draw, Problem
+from jaxis.points.counter import Seed, substream
+from jaxis.points.noise import random_noise
+from jaxis.weights.conclusion import sampling_variance
+from jaxis.weights.moments import Moments
+
+
+def misses_mass(problem: Problem, moments: Moments, seed: Seed, count: int) -> Bool[Array, " outputs"]:
+    """Whether draws from the target find a part of the integral that is out of the proposal's reach.
+
+    A point is out of reach if its term would dwarf all that were seen and alone move the estimate by more
+    than its error. Such points must also add up to a part of the integral that is comparable to the error.
+    """
+    target, noise = problem.target, problem.target.noise.normal
+
+    def draw(noise: Array) -> tuple[Draw, Array]:
+        x = jax.tree.map(
+            lambda leaf, like: leaf.astype(like.dtype), target.transform(noise), problem.source.point
+        )  # pyright: ignore[reportArgumentType]
+        log_measure = problem.log_measure(x)
+        return Draw(x, log_measure - problem.source.log_density(x)), log_measure - target.log_density(x)
+
+    draws, log_mass = jax.vmap(draw)(
+        random_noise(substream(seed, "scouts"), 0, count, noise.shape[0], noise.dtype)
+    )
+    terms = evaluator(problem)(draws, None)
+    total = jnp.sum(moments.sums.base)
+    error = jnp.sqrt(sampling_variance(moments) + (jnp.finfo(total.dtype).eps * moments.mean) ** 2)
+    reach = jnp.maximum(2 * (moments.largest_residual + jnp.abs(moments.mean)), total * error)
+    log_unit = jnp.log(moments.scale.unit)
+
+    values = terms.values
+    if problem.self_normalize:
+        values = values - (moments.mean * jnp.exp(log_unit + moments.log_unit))[:, None]
+        log_mass = log_mass - jax.nn.logsumexp(log_mass, b=1 / count)
+    log_size = jnp.log(jnp.abs(values)) - log_unit[:, None]
+    beyond = log_size + terms.log_weights - moments.scale.shift[:, None] > jnp.log(reach)[:, None]
+    missed = jnp.where(beyond, jnp.exp(log_size + log_mass - moments.log_unit[:, None]), 0)
+    return jnp.mean(missed, axis=-1) > 0.5 * error

@@ -1,0 +1,35 @@
+"""The marginal likelihood of a model."""
+
+from collections.abc import Callable
+from typing import Any, Unpack
+
+from jaxtyping import PRNGKeyArray
+
+from jaxis.engine.posing import pose
+from jaxis.estimators.arguments import Options, answer
+from jaxis.inputs import require
+from jaxis.weights.estimate import Estimate
+
+
+def evidence(
+    key: PRNGKeyArray,
+    log_likelihood: Callable[[Any], Any],
+    prior: Any = None,
+    *,
+    n: int | float,
+    proposal: Any = None,
+    **options: Unpack[Options],
+) -> Estimate:
+    """The integral of exp(log_likelihood) against the prior. Read `.log_value` and `.log_stderr`.
+
+    Without a prior, it is the integral over the proposal's support, or the sum if the proposal is discrete.
+
+    >>> round(float(evidence(key, lambda x: -1000 - x**2 / 2, jaxis.Gaussian(0.0), n=10**5).log_value), 1)
+    -1000.3
+    """
+    require(
+        prior is not None or proposal is not None, "evidence needs a prior or a proposal. Give one of them."
+    )
+    require(log_likelihood is not None, "log_likelihood must be a function of one point, but is None.")
+    problem = pose(None, prior, proposal, log_factor=log_likelihood, names=("f", "prior", "log_likelihood"))
+    return answer(key, problem, n, **options)

@@ -1,0 +1,34 @@
+"""The mean of a function under a distribution."""
+
+from collections.abc import Callable
+from typing import Any, Unpack
+
+from jaxtyping import PRNGKeyArray
+
+from jaxis.engine.posing import pose
+from jaxis.estimators.arguments import Options, answer
+from jaxis.weights.estimate import Estimate
+
+
+def expectation(
+    key: PRNGKeyArray,
+    f: Callable[[Any], Any],
+    target: Any,
+    *,
+    n: int | float,
+    proposal: Any = None,
+    self_normalize: bool = False,
+    **options: Unpack[Options],
+) -> Estimate:
+    """E[f(X)] for X from `target`, by plain Monte Carlo, or by importance sampling from `proposal`.
+
+    `f` takes one point and may return a pytree. `target` is a distribution or a bare log density, which may
+    be unnormalised. Set `self_normalize` if a distribution's `log_prob` is unnormalised.
+
+    >>> p, q = jaxis.Gaussian(3.5, 1.0), jaxis.Gaussian(3.0, 1.0)
+    >>> round(float(expectation(key, jax.nn.sigmoid, p, n=10**6, proposal=q).value), 2)
+    0.96
+    """
+    if f is None or target is None:
+        raise TypeError("expectation needs a function f and a target, but one of them is None.")
+    return answer(key, pose(f, target, proposal, self_normalize=self_normalize), n, **options)

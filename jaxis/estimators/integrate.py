@@ -1,0 +1,47 @@
+"""Integrals over a box, and integrals or sums over a proposal's support."""
+
+from collections.abc import Callable
+from typing import Any, Unpack
+
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from jaxis.distributions.uniform import Box, Uniform
+from jaxis.engine.posing import pose
+from jaxis.estimators.arguments import Options, answer
+from jaxis.inputs import as_float_array, concrete, is_traced, require
+from jaxis.weights.estimate import Estimate
+
+
+def integrate(
+    key: PRNGKeyArray,
+    f: Callable[[Any], Any],
+    bounds: Any = None,
+    *,
+    n: int | float,
+    proposal: Any = None,
+    **options: Unpack[Options],
+) -> Estimate:
+    """The integral of f over `bounds`, a sequence of `(low, high)`, which may be infinite. f gets a vector.
+
+    Without bounds, it is the integral over the proposal's support, or the sum if the proposal is discrete.
+
+    >>> disc = integrate(key, lambda x: jnp.sum(x**2) < 1, [(-1, 1), (-1, 1)], n=10**6)
+    >>> round(float(disc.value), 1)
+    3.1
+    """
+    require(
+        bounds is not None or proposal is not None, "integrate needs bounds or a proposal. Give one of them."
+    )
+    box = None if bounds is None else _box(bounds)
+    return answer(key, pose(f, box, proposal, lebesgue=True, names=("f", "bounds", "")), n, **options)
+
+
+def _box(bounds: Any) -> Box:
+    limits = as_float_array(bounds, "bounds")
+    require(
+        limits.ndim == 2 and limits.shape[0] > 0 and limits.shape[1] == 2,
+        f"bounds must be a sequence of (low, high), such as [(0, 1)], but has shape {limits.shape}.",
+    )
+    low, high = concrete(limits).T
+    return Uniform(low, high) if not is_traced(limits) and np.isfinite(limits).all() else Box(low, high)

@@ -1,0 +1,59 @@
+"""The ways to lay out a chunk's noise. Point i of a chunk belongs to replicate i % replicates."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import ArrayLike
+
+from jaxis.points.counter import Seed, random_words, substream
+from jaxis.points.noise import Noise, materialized, random_noise
+from jaxis.points.sobol import sobol_bits
+from jaxis.points.transforms import tail_from_bits
+
+# 2^32 divided by the golden ratio. Its multiples are evenly spread wherever they stop.
+_GOLDEN_STEP = np.uint32(0x9E3779B9)
+
+
+def independent(
+    seed: Seed, chunk: ArrayLike, count: int, replicates: int, size: int, dtype: DTypeLike
+) -> Noise:
+    return random_noise(seed, chunk, count, size, dtype)
+
+
+def antithetic(
+    seed: Seed, chunk: ArrayLike, count: int, replicates: int, size: int, dtype: DTypeLike
+) -> Noise:
+    """Each replicate's points come in mirrored pairs."""
+
+    def mirrored(view: jax.Array) -> jax.Array:
+        return (view.reshape(-1, 1, replicates * size) * jnp.array([[1], [-1]], dtype)).reshape(count, size)
+
+    return jax.tree.map(mirrored, random_noise(seed, chunk, count // 2, size, dtype))
+
+
+def stratified(
+    seed: Seed, chunk: ArrayLike, count: int, replicates: int, size: int, dtype: DTypeLike
+) -> Noise:
+    """The first coordinate, which picks a mixture's component, is a randomly shifted even sequence."""
+    each = count // replicates
+    shift, fine = random_words(substream(seed, "strata"), 0, replicates)
+    position = jnp.asarray(chunk, jnp.uint32) * np.uint32(each) + jnp.arange(each, dtype=jnp.uint32)
+    first = Noise.from_tail(
+        tail_from_bits(position[:, None] * _GOLDEN_STEP + shift, fine, dtype).ravel(), (count, 1)
+    )
+    rest = random_noise(seed, chunk, count, size, dtype)
+    return jax.tree.map(lambda a, b: jnp.where(jnp.arange(size) == 0, a, b), first, rest)
+
+
+def sobol(seed: Seed, chunk: ArrayLike, count: int, replicates: int, size: int, dtype: DTypeLike) -> Noise:
+    """Each replicate is the same stretch of the Sobol' sequence under its own scrambling."""
+    each = count // replicates
+    seeds = jnp.stack(random_words(substream(seed, "sobol"), 0, replicates), axis=-1)
+    start = jnp.asarray(chunk, jnp.uint32) * np.uint32(each)
+    scrambled = jax.vmap(lambda seed: sobol_bits(seed, start, each, size), out_axes=1)
+    tail = materialized(lambda: tail_from_bits(scrambled(seeds), None, dtype).ravel())
+    return Noise.from_tail(tail, (count, size))
+
+
+DESIGNS = {"iid": independent, "sobol": sobol, "antithetic": antithetic, "stratified": stratified}
