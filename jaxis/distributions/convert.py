@@ -3,6 +3,7 @@
 from typing import Any
 
 from jaxis.distributions.base import Distribution
+from jaxis.distributions.foreign.adopt import adopt, is_foreign
 from jaxis.distributions.product import Product
 from jaxis.distributions.wrapped import from_protocol
 
@@ -18,6 +19,8 @@ def as_distribution(candidate: Any, name: str) -> Distribution:
         return candidate
     if isinstance(candidate, type):
         raise TypeError(f"{name} is the class {candidate.__name__}. Call it with its parameters.")
+    if is_foreign(candidate):
+        return adopt(name, candidate)
     if hasattr(candidate, "sample") and hasattr(candidate, "log_prob"):
         return from_protocol(name, candidate)
     if isinstance(candidate, dict) and candidate:

@@ -1,6 +1,7 @@
 """Any sampler and density as a `Distribution`, by tracing them."""
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, Self
@@ -18,6 +19,7 @@ from jaxis.staging.staged import Staged, stage
 
 # A float32 coordinate holds some 27 random bits, so three of them fill a key.
 _KEY_SIZE = 3
+_COUNT_NAMES = ("n", "count", "num", "n_samples", "num_samples")
 
 
 class Wrapped(Distribution):
@@ -28,6 +30,8 @@ class Wrapped(Distribution):
     bounds: Bounds | None
     size: int = eqx.field(static=True)
     known: Traits = eqx.field(static=True)
+    sampler: Staged | None = None
+    """A faster draw than the map, for independent points. See `with_fast_samplers`."""
 
     @property
     def point(self) -> PyTree[jax.ShapeDtypeStruct]:
@@ -42,8 +46,11 @@ class Wrapped(Distribution):
         return self.known
 
     def log_density(self, x: Point) -> Scalar:
-        # Not every library's density is -inf outside its support.
+        # Not every density is -inf outside its support, and an integer argument would drop a fraction.
         outside = False if self.bounds is None else jnp.any((x < self.bounds[0]) | (x > self.bounds[1]))
+        for leaf, like in zip(jax.tree.leaves(x), jax.tree.leaves(self.point), strict=True):
+            if not jnp.issubdtype(like.dtype, jnp.inexact) and leaf.dtype != like.dtype:
+                outside |= jnp.any(leaf.astype(like.dtype).astype(leaf.dtype) != leaf)
         return jnp.where(outside, -jnp.inf, self.density(x))
 
     def transform(self, noise: Noise) -> Point:
@@ -55,9 +62,22 @@ class Wrapped(Distribution):
         return follow_bounds(x, frozen.bounds, self.bounds)
 
     def pathwise(self, noise: Noise, frozen: Self) -> tuple[Point, Scalar | float]:
-        if self.known.mapped and self.known.discrete is False:
+        if self.known.mapped and self.known.discrete is False and self.sampler is None:
             return self.transform(noise), 0.0
         return super().pathwise(noise, frozen)
+
+
+def with_fast_samplers(tree: PyTree) -> PyTree:
+    """The tree with every slow map replaced by its library's sampler. Use it for independent points only."""
+
+    def swap(node: Any) -> Any:
+        if not isinstance(node, Wrapped) or node.sampler is None:
+            return node
+        return Wrapped(
+            node.density, node.sampler, node.bounds, _KEY_SIZE, dataclasses.replace(node.known, mapped=False)
+        )
+
+    return jax.tree.map(swap, tree, is_leaf=lambda node: isinstance(node, Wrapped))
 
 
 def from_map(
@@ -66,15 +86,23 @@ def from_map(
     size: int,
     log_prob: Callable[[Point], Array],
     traits: Traits,
-    bounds: Bounds | None = None,
+    bounds: tuple[Any, Any] | None = None,
+    sample: Callable[[PRNGKeyArray], Point] | None = None,
 ) -> Wrapped:
-    """Wrap a map from `size` coordinates of noise. Log densities of independent coordinates are summed."""
-    view: Any = jax.ShapeDtypeStruct((size,), jnp.result_type(float))
-    draw = stage(transform, f"The sampler of {name}", Noise(view, view))
+    """Wrap a map from `size` coordinates of noise. Log densities of independent coordinates are summed.
+
+    Give `sample` only if it is much faster than the map.
+    """
+    draw = _stage_draw(name, transform, size)
     density = stage(lambda x: jnp.sum(log_prob(x)), f"The log_prob of {name}", draw.output)
-    if not any(jnp.issubdtype(leaf.dtype, jnp.inexact) for leaf in jax.tree.leaves(draw.output)):
+    floats = [leaf.dtype for leaf in jax.tree.leaves(draw.output) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
+    if not floats:
         traits = dataclasses.replace(traits, discrete=True)
-    return Wrapped(density, draw, bounds, size, traits)
+    if bounds is not None:
+        dtype = floats[0] if floats else jnp.result_type(float)
+        bounds = (jnp.asarray(bounds[0], dtype), jnp.asarray(bounds[1], dtype))
+    sampler = None if sample is None else _stage_draw(name, _keyed(sample), _KEY_SIZE)
+    return Wrapped(density, draw, bounds, size, traits, sampler)
 
 
 def from_sampler(
@@ -82,25 +110,19 @@ def from_sampler(
     sample: Callable[[PRNGKeyArray], Point],
     log_prob: Callable[[Point], Array],
     traits: Traits,
-    bounds: Bounds | None = None,
+    bounds: tuple[Any, Any] | None = None,
 ) -> Wrapped:
-    """Wrap a function that draws one point from a key. The key is hashed from the point's noise."""
-
-    def transform(noise: Noise) -> Point:
-        words = jax.lax.bitcast_convert_type(noise.tail.astype(jnp.float32), jnp.uint32)
-        data = jnp.stack(threefry(words[:2], words[2], words[2]))
-        return sample(jax.random.wrap_key_data(data, impl="threefry2x32"))
-
-    return from_map(name, transform, _KEY_SIZE, log_prob, dataclasses.replace(traits, mapped=False), bounds)
+    """Wrap a function that draws one point from a key."""
+    return from_map(
+        name, _keyed(sample), _KEY_SIZE, log_prob, dataclasses.replace(traits, mapped=False), bounds
+    )
 
 
 def from_protocol(name: str, distribution: Any) -> Wrapped:
     """Wrap a user's object with `sample(key)` and `log_prob(x)`, and optionally `from_normal` and `bounds`."""
     bounds = getattr(distribution, "bounds", None)
-    if bounds is not None:
-        bounds = (jnp.asarray(bounds[0], float), jnp.asarray(bounds[1], float))
     traits = Traits(discrete=None, known_edges=bounds is not None)
-    sampled = from_sampler(name, distribution.sample, distribution.log_prob, traits, bounds)
+    sampled = from_sampler(name, _one_draw(distribution.sample), distribution.log_prob, traits, bounds)
     if not hasattr(distribution, "from_normal"):
         return sampled
     shape = sampled.point.shape
@@ -112,3 +134,42 @@ def from_protocol(name: str, distribution: Any) -> Wrapped:
         dataclasses.replace(traits, discrete=False),
         bounds,
     )
+
+
+def _stage_draw(name: str, transform: Callable[[Noise], Point], size: int) -> Staged:
+    view: Any = jax.ShapeDtypeStruct((size,), jnp.result_type(float))
+    return stage(transform, f"The sampler of {name}", Noise(view, view))
+
+
+def _keyed(sample: Callable[[PRNGKeyArray], Point]) -> Callable[[Noise], Point]:
+    return lambda noise: sample(_hash_to_key(noise.tail))
+
+
+@jax.jit
+def _hash_to_key(tail: Array) -> PRNGKeyArray:
+    words = jax.lax.bitcast_convert_type(tail.astype(jnp.float32), jnp.uint32)
+    return jax.random.wrap_key_data(jnp.stack(threefry(words[:2], words[2], words[2])), impl="threefry2x32")
+
+
+def _one_draw(sample: Callable[..., Point]) -> Callable[[PRNGKeyArray], Point]:
+    """`sample(key)`, also from a sampler that insists on a shape or on a count."""
+    required = [
+        parameter
+        for parameter in list(inspect.signature(sample).parameters.values())[1:]
+        if parameter.default is parameter.empty
+        and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    ]
+    if not required:
+        return sample
+    parameter = required[0]
+
+    def call(key: PRNGKeyArray, size: Any) -> Point:
+        return (
+            sample(key, **{parameter.name: size})
+            if parameter.kind is parameter.KEYWORD_ONLY
+            else sample(key, size)
+        )
+
+    if parameter.name in _COUNT_NAMES:
+        return lambda key: jax.tree.map(lambda leaf: leaf[0], call(key, 1))
+    return lambda key: call(key, ())

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Int
 
 from jaxis.engine.plan import Plan
 from jaxis.engine.problem import Draw, Problem
@@ -20,10 +20,10 @@ def chunk_noise(problem: Problem, plan: Plan, seed: Seed, index: Int[Array, ""] 
     return DESIGNS[plan.points](seed, index, plan.size, plan.replicates, noise.shape[0], noise.dtype)
 
 
-def valid_slots(plan: Plan, index: Int[Array, ""] | int) -> Bool[Array, " size"] | None:
-    """Which of a chunk's slots are within the budget, or None if all always are."""
+def chunk_count(plan: Plan, index: Int[Array, ""] | int) -> Int[Array, ""] | None:
+    """How many of a chunk's slots are within the budget, or None if all always are."""
     last = plan.draws % plan.size
-    return None if last == 0 else jnp.arange(plan.size) < jnp.where(index == plan.chunks - 1, last, plan.size)
+    return None if last == 0 else jnp.where(index == plan.chunks - 1, jnp.int32(last), plan.size)
 
 
 def drawer(problem: Problem, frozen: Problem | None = None) -> Callable[[Noise], Draw]:
@@ -33,7 +33,7 @@ def drawer(problem: Problem, frozen: Problem | None = None) -> Callable[[Noise],
 
 
 def evaluator(problem: Problem) -> Callable[[Draw, Array | None], Terms]:
-    """A function from a chunk's draws and valid slots to its terms."""
+    """A function from a chunk's draws and count to its terms."""
     point = problem.source.point
     values = jax.vmap(hoisted(problem.values, point), out_axes=-1)
     controls = problem.controls and (
@@ -41,10 +41,10 @@ def evaluator(problem: Problem) -> Callable[[Draw, Array | None], Terms]:
         problem.controls[1],
     )
 
-    def evaluate(draws: Draw, valid: Array | None) -> Terms:
+    def evaluate(draws: Draw, count: Array | None) -> Terms:
         rows = problem.outputs.rows(values(draws.point), draws.log_weight)
         log_weights = None if draws.log_weight is None else draws.log_weight.astype(rows.dtype)
         known = controls and (controls[0](draws.point).astype(rows.dtype), controls[1].astype(rows.dtype))
-        return Terms(rows, log_weights, valid, known)
+        return Terms(rows, log_weights, count, known)
 
     return evaluate

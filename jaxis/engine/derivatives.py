@@ -13,16 +13,16 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
-from jaxis.engine.chunks import chunk_noise, drawer, evaluator, valid_slots
+from jaxis.engine.chunks import chunk_noise, drawer, evaluator, chunk_count
 from jaxis.engine.jumps import refuse_moving_jumps
 from jaxis.engine.loop import fold
 from jaxis.engine.plan import Plan
 from jaxis.engine.problem import Draw, Problem
 from jaxis.points.counter import Seed
 from jaxis.points.noise import Noise
-from jaxis.weights.moments import Moments, Sums, sum_terms
+from jaxis.weights.moments import Moments, Sums, residuals, sum_terms
 from jaxis.weights.regression import controlled, without_fit
-from jaxis.weights.terms import Scaled, ratio, scaled
+from jaxis.weights.terms import Shifted, ratio, shifted
 
 
 def with_derivatives(problem: Problem, plan: Plan, seed: Seed, moments: Moments) -> Moments:
@@ -67,7 +67,10 @@ def _surrogate(problem: Problem, frozen: Problem, plan: Plan, seed: Seed, moment
     normalize, scale, center = problem.self_normalize, moments.scale, moments.center
     baseline = _baseline_is_unbiased(problem, moments)
 
-    def differentiate(noise: Noise, valid: Array | None, alive: Array | None = None) -> Sums:
+    def total(chunk: Shifted) -> Sums:
+        return sum_terms(residuals(chunk, scale.unit, center), chunk)
+
+    def differentiate(noise: Noise, count: Array | None, alive: Array | None = None) -> Sums:
         draws: Any = draw(noise)
         if alive is not None:
             # f may be NaN where the weight is zero, and no mask keeps that out of a gradient. A live draw
@@ -76,25 +79,25 @@ def _surrogate(problem: Problem, frozen: Problem, plan: Plan, seed: Seed, moment
                 jax.tree.map(lambda x: jnp.where(alive[:, None], x, x[jnp.argmax(alive)]), noise)
             )
             draws = Draw(live.point, jnp.where(alive, live.log_weight, -jnp.inf), draws.log_ratio)
-        terms = evaluate(draws, valid)
-        chunk = scaled(terms, scale, normalize)
+        terms = evaluate(draws, count)
+        chunk = shifted(terms, normalize, scale)[0]
         # Squares are expectations under the proposal too, so they carry one likelihood ratio, not two.
         root = jnp.exp(jnp.nan_to_num(0.5 * draws.log_ratio, posinf=0, neginf=0)).astype(center.dtype)
         corrected = controlled(chunk, terms, scale, normalize, 2 * plan.replicates)
         base = chunk.base / root if normalize else chunk.base * root
-        squares = sum_terms(Scaled(corrected.weighted / root, chunk.weights / root, base), center)
+        squares = total(Shifted(corrected.weighted / root, chunk.weights / root, base))
         if baseline is not None:
             reference = (baseline * chunk.weights)[None]
             chunk = chunk._replace(weighted=without_fit(chunk.weighted, reference, None, 2 * plan.replicates))
-        sums = sum_terms(chunk, center)
+        sums = total(chunk)
         return squares._replace(residual=sums.residual, base=sums.base, weight=sums.weight)
 
     def part(index: Array) -> Sums:
-        noise, valid = chunk_noise(problem, plan, seed, index), valid_slots(plan, index)
+        noise, count = chunk_noise(problem, plan, seed, index), chunk_count(plan, index)
         if problem.log_factor is None and problem.target.traits.everywhere:
-            return differentiate(noise, valid)
+            return differentiate(noise, count)
         alive = jnp.isfinite(probe(noise).log_weight)  # pyright: ignore[reportArgumentType]
-        return jax.lax.cond(jnp.any(alive), differentiate, nothing, noise, valid, alive)
+        return jax.lax.cond(jnp.any(alive), differentiate, nothing, noise, count, alive)
 
     def nothing(*_: Any) -> Sums:
         return jax.tree.map(jnp.zeros_like, _pooled(moments.sums))

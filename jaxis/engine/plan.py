@@ -2,24 +2,26 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 
 from jaxis.engine.problem import Problem
 from jaxis.points import sobol
-from jaxis.staging.staged import width
+from jaxis.points.noise import Noise
+from jaxis.staging.staged import footprint
 from jaxis.weights.pareto import tail_length
 
-POINTS = ("iid", "sobol", "antithetic", "stratified")
-MAX_DRAWS = 10**15
+MAX_DRAWS = 10**14
 
 # Elements in a chunk's largest array. On CPU, less leaves cores idle and more leaves the cache. A GPU needs
 # enough work in each kernel to hide its launch.
 _CPU_ELEMENTS, _ACCELERATOR_ELEMENTS = 2**20, 2**25
 _MIN_CHUNK = 64
-_LANES = 4096
+# XLA vectorises a loop only if its threads get equal shares, so chunks are multiples of one of these.
+_GRANULES = (3840, 960, 240, 48, 16, 1)
 _SOBOL_REPLICATES = 16
-_GROUPED_REPLICATES = 256
+_GROUPED_REPLICATES = 240
 _MOST_SCOUTS, _DRAWS_PER_SCOUT = 1024, 128
 
 
@@ -40,11 +42,11 @@ class Plan:
 
     @property
     def lanes(self) -> int:
-        return self.size // max(self.size // _LANES, 1)
+        return self.size // max(self.size // _GRANULES[0], 1)
 
     @property
     def tail_length(self) -> int:
-        """Lanes hide their second-largest term, so the tail is kept short enough for few to have one in it."""
+        """A lane hides its second-largest term, so the tail is kept short enough for few to have one in it."""
         exact = self.chunks == 1 and self.lanes == self.size
         return min(tail_length(self.draws), self.lanes if exact else max(self.lanes // 8, 15))
 
@@ -53,52 +55,44 @@ def make_plan(problem: Problem, n: int, points: str, scout: bool = True) -> Plan
     """Spend at most n evaluations, and all of them unless the points come in fixed numbers."""
     if n > MAX_DRAWS:
         raise ValueError(f"n = {n:.3g} is above the limit of {MAX_DRAWS:.0e}. Use a better proposal instead.")
-    most = _largest_chunk(problem)
+    most, calls_host = _largest_chunk(problem)
     scouts = min(n // _DRAWS_PER_SCOUT, _MOST_SCOUTS, most) if scout and problem.proposal is not None else 0
     draws = n - scouts
     if points == "sobol":
-        plan = _sobol_plan(problem, draws, most)
-        return dataclasses.replace(plan, scouts=min(n - plan.draws, 2 * scouts))
-    if points != "iid" and draws >= 32:
-        # Each replicate gets whole pairs, and enough points to spread over the strata.
-        replicates = min(_GROUPED_REPLICATES, math.isqrt(draws // 2), max(most // 2, 2))
-        size = _even_size(-(-draws // (2 * replicates)), max(most // (2 * replicates), 1)) * 2 * replicates
-        return Plan(points, draws, size, replicates, scouts)
-    size = _even_size(draws, most)
-    chunks = -(-draws // size)
-    if scouts and draws % size and chunks <= scouts:
-        size = draws // chunks
-        draws = size * chunks
-    return Plan("iid", draws, size, scouts=n - draws)
+        return dataclasses.replace(_sobol_plan(draws, most), scouts=scouts)
+    # Each replicate gets whole pairs, and enough points to spread over the strata.
+    replicates = 1 if points == "iid" else min(_GROUPED_REPLICATES, math.isqrt(draws // 2), most // 2)
+    points, block = (points, 2 * replicates) if replicates > 1 else ("iid", 1)
+    chunks = -(-draws // most)
+    if calls_host:
+        # The host would see the padding, and each call may be costly.
+        chunks = next((k for k in range(chunks, 2 * chunks) if draws % k == 0), chunks)
+        size = draws // (chunks * block) * block
+        return Plan(points, size * chunks, size, max(replicates, 1), scouts)
+    size = -(-draws // chunks)
+    granule = next(g for g in (math.lcm(g, block) for g in _GRANULES) if 32 * g <= size or g == block)
+    return Plan(points, draws, -(-size // granule) * granule, max(replicates, 1), scouts)
 
 
-def _largest_chunk(problem: Problem) -> int:
-    def evaluate(noise: jax.Array) -> object:
-        draw = problem.draw(noise)  # pyright: ignore[reportArgumentType]
+def _largest_chunk(problem: Problem) -> tuple[int, bool]:
+    """The most draws that a chunk should hold, and whether evaluating them calls back to Python."""
+
+    def evaluate(noise: Noise) -> Any:
+        draw = problem.draw(noise)
         return draw, problem.values(draw.point), problem.controls and problem.controls[0](draw.point)
 
+    width, calls_host = footprint(evaluate, problem.source.noise)
     controls = 1 if problem.controls is None else problem.controls[1].size
-    outputs = sum(problem.outputs.sizes) * controls
-    per_draw = max(width(evaluate, problem.source.noise), problem.source.noise_size, outputs)
+    per_draw = max(width, problem.source.noise_size, sum(problem.outputs.sizes) * controls)
     elements = _CPU_ELEMENTS if jax.default_backend() == "cpu" else _ACCELERATOR_ELEMENTS
-    return max(elements // per_draw, _MIN_CHUNK)
+    return max(elements // per_draw, _MIN_CHUNK), calls_host
 
 
-def _even_size(total: int, most: int) -> int:
-    """A chunk size that divides the total if one is near, so that no evaluation is wasted on padding."""
-    fewest = -(-total // most)
-    smallest = -(-total // fewest)
-    return next(
-        (total // k for k in range(fewest, min(2 * fewest, fewest + 10**4) + 1) if total % k == 0), smallest
-    )
-
-
-def _sobol_plan(problem: Problem, draws: int, most: int) -> Plan:
-    """Sobol' points are balanced in powers of two, so the number of replicates takes up the rest."""
+def _sobol_plan(draws: int, most: int) -> Plan:
+    """Sobol' points are balanced in powers of two, so the number of replicates, 8 to 16, takes up the rest."""
     if draws < 2:
         raise ValueError("Sobol' points need n of at least 2, for an error bar. Raise n.")
-    each = 1 << (draws // _SOBOL_REPLICATES).bit_length()
-    each = each // 2 if draws // max(each // 2, 1) <= _SOBOL_REPLICATES and each > 1 else each
+    each = 1 << (draws // (_SOBOL_REPLICATES + 1)).bit_length()
     if each > sobol.MAX_POINTS:
         raise ValueError(
             f"The Sobol' sequence has {sobol.MAX_POINTS} points, which allows n up to "

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxis.engine.chunks import chunk_noise, drawer, evaluator, valid_slots
+from jaxis.engine.chunks import chunk_noise, drawer, evaluator, chunk_count
 from jaxis.engine.derivatives import with_derivatives
 from jaxis.engine.loop import fold
 from jaxis.engine.plan import Plan, make_plan
@@ -45,7 +45,7 @@ def stream(problem: Problem, plan: Plan, seed: Seed) -> Moments:
     draw, evaluate = drawer(problem), evaluator(problem)
 
     def part(index: Array) -> Moments:
-        terms = evaluate(draw(chunk_noise(problem, plan, seed, index)), valid_slots(plan, index))
+        terms = evaluate(draw(chunk_noise(problem, plan, seed, index)), chunk_count(plan, index))
         return summarize(terms, problem.self_normalize, plan.lanes, plan.replicates)
 
     return fold(part, merge_moments, no_draws, plan.chunks)

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxis.distributions.base import Point
-from jaxis.engine.plan import POINTS
 from jaxis.engine.problem import Problem
 from jaxis.engine.run import run
 from jaxis.inputs import as_choice, as_count, as_float_array, as_key, require
+from jaxis.points.designs import DESIGNS
 from jaxis.staging.staged import stage
 from jaxis.weights.estimate import Estimate, announce
 
@@ -34,7 +34,7 @@ def answer(key: PRNGKeyArray, problem: Problem, n: Any, **options: Unpack[Option
         raise TypeError(
             f"Unknown keyword {min(unknown)!r}. The options are {', '.join(Options.__annotations__)}."
         )
-    points = as_choice(options.get("points", "iid"), "points", POINTS)
+    points = as_choice(options.get("points", "iid"), "points", DESIGNS)
     gradient = as_choice(
         options.get("gradient", "likelihood_ratio"), "gradient", ("likelihood_ratio", "pathwise")
     )

@@ -49,17 +49,22 @@ def substream(seed: Seed, purpose: str) -> Seed:
     return seed + np.array([tag, tag ^ 0xFFFFFFFF], np.uint32)
 
 
-def random_words(seed: Seed, block: ArrayLike, size: int) -> Words:
-    """Both words at each of the positions `block * size` to `(block + 1) * size - 1`, which may pass 2^32."""
-    block = jnp.asarray(block, jnp.uint32)
-    start = block * np.uint32(size)
-    low = start + lax.iota(jnp.uint32, size)
-    return threefry(seed, _product_high(block, size) + (low < start), low)
+def random_words(seed: Seed, start_high: ArrayLike, start_low: ArrayLike, count: int) -> Words:
+    """Both words at each of `count` positions in a row, from a 64-bit start."""
+    start_low = jnp.asarray(start_low, jnp.uint32)
+    low = start_low + lax.iota(jnp.uint32, count)
+    return threefry(seed, jnp.asarray(start_high, jnp.uint32) + (low < start_low), low)
 
 
-def _product_high(a: UInt32[Array, ""], b: int) -> UInt32[Array, ""]:
-    """The upper word of a 64-bit product, which JAX has no type for by default."""
-    a_high, a_low = a >> 16, a & 0xFFFF
-    b_high, b_low = np.uint32(b >> 16), np.uint32(b & 0xFFFF)
+def block_start(block: UInt32[Array, ""], length: int) -> Words:
+    """The upper and lower word of `block * length`. By default JAX has no 64-bit type."""
+    a_high, a_low = block >> 16, block & 0xFFFF
+    b_high, b_low = np.uint32(length >> 16), np.uint32(length & 0xFFFF)
     middle = a_high * b_low + (a_low * b_low >> 16)
-    return a_high * b_high + (middle >> 16) + (((middle & 0xFFFF) + a_low * b_high) >> 16)
+    high = a_high * b_high + (middle >> 16) + (((middle & 0xFFFF) + a_low * b_high) >> 16)
+    return high, block * np.uint32(length)
+
+
+def halved(number: Words) -> Words:
+    high, low = number
+    return high >> 1, high << 31 | low >> 1

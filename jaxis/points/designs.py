@@ -37,7 +37,7 @@ def stratified(
 ) -> Noise:
     """The first coordinate, which picks a mixture's component, is a randomly shifted even sequence."""
     each = count // replicates
-    shift, fine = random_words(substream(seed, "strata"), 0, replicates)
+    shift, fine = random_words(substream(seed, "strata"), 0, 0, replicates)
     position = jnp.asarray(chunk, jnp.uint32) * np.uint32(each) + jnp.arange(each, dtype=jnp.uint32)
     first = Noise.from_tail(
         tail_from_bits(position[:, None] * _GOLDEN_STEP + shift, fine, dtype).ravel(), (count, 1)
@@ -49,7 +49,7 @@ def stratified(
 def sobol(seed: Seed, chunk: ArrayLike, count: int, replicates: int, size: int, dtype: DTypeLike) -> Noise:
     """Each replicate is the same stretch of the Sobol' sequence under its own scrambling."""
     each = count // replicates
-    seeds = jnp.stack(random_words(substream(seed, "sobol"), 0, replicates), axis=-1)
+    seeds = jnp.stack(random_words(substream(seed, "sobol"), 0, 0, replicates), axis=-1)
     start = jnp.asarray(chunk, jnp.uint32) * np.uint32(each)
     scrambled = jax.vmap(lambda seed: sobol_bits(seed, start, each, size), out_axes=1)
     tail = materialized(lambda: tail_from_bits(scrambled(seeds), None, dtype).ravel())

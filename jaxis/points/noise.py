@@ -5,14 +5,18 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxis.points.counter import Seed, random_words
+from jaxis.points.counter import Seed, block_start, halved, random_words
 from jaxis.points.transforms import normal_from_tail, tail_from_bits, tail_from_normal
+from jaxis.staging.staged import SHORT_VECTOR
 
 T = TypeVar("T")
+
+_ROW_STEP = np.array([0x9E3779B9, 0xBB67AE85], np.uint32)
 
 
 class Noise(NamedTuple):
@@ -37,8 +41,26 @@ class Noise(NamedTuple):
 
 def random_noise(seed: Seed, block: ArrayLike, count: int, size: int, dtype: DTypeLike = float) -> Noise:
     """Points `block * count` onwards of the seed's stream. How it is cut into blocks changes no point."""
-    tail = materialized(lambda: tail_from_bits(*random_words(seed, block, count * size), dtype))
-    return Noise.from_tail(tail, (count, size))
+    if size == 1 or size > SHORT_VECTOR:
+        return Noise.from_tail(_random_tails(seed, block, count * size, dtype), (count, size))
+    # With few coordinates, each has its own stream and its own row, so that XLA vectorises across points.
+    seeds = seed + np.arange(size, dtype=np.uint32)[:, None] * _ROW_STEP
+    tails = jax.vmap(lambda seed: _random_tails(seed, block, count, dtype))(seeds)
+    return jax.tree.map(jnp.transpose, Noise.from_tail(tails.ravel(), (size, count)))
+
+
+def _random_tails(seed: Seed, block: ArrayLike, length: int, dtype: DTypeLike) -> Float[Array, " length"]:
+    """Each hash gives two tails. Either word picks a cell, and the other's low bits a place within it."""
+    block = jnp.asarray(block, jnp.uint32)
+
+    def pairs() -> Array:
+        a, b = random_words(seed, *halved(block_start(block, length)), (length + 1) // 2)
+        first, second = (tail_from_bits(x, y << 16 | y >> 16, dtype)[:, None] for x, y in ((a, b), (b, a)))
+        # XLA would hash once for each argument of a `stack`, but not of a `where`.
+        return jnp.where(lax.broadcasted_iota(jnp.int32, (len(a), 2), 1) == 0, first, second)
+
+    tails = materialized(pairs).ravel()
+    return lax.dynamic_slice_in_dim(tails, block & 1, length) if length % 2 else tails
 
 
 def materialized(function: Callable[..., T], *arguments: Any) -> T:
@@ -50,9 +72,8 @@ def materialized(function: Callable[..., T], *arguments: Any) -> T:
     if jax.default_backend() != "cpu":
         return function(*arguments)
     function = jax.jit(function)
-    shapes = function.eval_shape(*arguments)
 
-    def never(*_: Any) -> T:
-        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+    def never(*arguments: Any) -> T:
+        return jax.tree.map(jnp.zeros_like, function(*arguments))
 
     return lax.cond(lax.optimization_barrier(True), function, never, *arguments)

@@ -18,6 +18,17 @@ from jaxtyping import Array, PyTree
 
 from jaxis.staging.fingerprint import fingerprint
 
+SHORT_VECTOR = 16
+
+_REDUCTIONS = {
+    "reduce_sum": jax.lax.add,
+    "reduce_prod": jax.lax.mul,
+    "reduce_max": jax.lax.max,
+    "reduce_min": jax.lax.min,
+    "reduce_or": jax.lax.bitwise_or,
+    "reduce_and": jax.lax.bitwise_and,
+}
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Program:
@@ -67,7 +78,8 @@ class Staged(eqx.Module):
             )
         for var, leaf in zip(program.arguments, jax.tree.leaves(arguments), strict=True):
             values[var] = jnp.asarray(leaf, _aval(var).dtype)
-        return _finish(program.steps, program.results, program.output, values)
+        _run(program.steps, values)
+        return _collect(program.results, program.output, values)
 
 
 def stage(function: Callable[..., Any], name: str, *examples: PyTree[jax.ShapeDtypeStruct]) -> Staged:
@@ -106,7 +118,11 @@ def stage(function: Callable[..., Any], name: str, *examples: PyTree[jax.ShapeDt
 
 
 def hoisted(function: Callable[..., Any], *examples: PyTree) -> Callable[..., Any]:
-    """The function with all that does not depend on its arguments computed now, outside the loop to come."""
+    """The function with all that does not depend on its arguments computed now, outside the loop to come.
+
+    Reductions of short vectors are written out. Under `vmap` they then fuse with their neighbours, where a
+    reduction over a short axis is up to ten times slower.
+    """
     closed, output = _trace(function, examples)
     jaxpr = closed.jaxpr
     fixed, varying = _split(jaxpr)
@@ -114,23 +130,20 @@ def hoisted(function: Callable[..., Any], *examples: PyTree) -> Callable[..., An
     _run(fixed, values)
 
     def remainder(*arguments: PyTree) -> PyTree:
-        given = dict(zip(jaxpr.invars, jax.tree.leaves(arguments), strict=True))
-        return _finish(varying, jaxpr.outvars, output, values | given)
+        known = values | dict(zip(jaxpr.invars, jax.tree.leaves(arguments), strict=True))
+        _run(varying, known, unroll=True)
+        return _collect(jaxpr.outvars, output, known)
 
     return remainder
 
 
-def width(function: Callable[..., Any], *examples: PyTree) -> int:
-    """The size of the largest array that each call of the function needs for itself."""
-
-    def largest(steps: Iterable[core.JaxprEqn]) -> int:
-        sizes = [1]
-        for step in steps:
-            sizes += [getattr(var.aval, "size", 1) for var in step.outvars]
-            sizes += [largest(inner.eqns) for inner in core.jaxprs_in_params(step.params)]
-        return max(sizes)
-
-    return largest(_split(_trace(function, examples)[0].jaxpr)[1])
+def footprint(function: Callable[..., Any], *examples: PyTree) -> tuple[int, bool]:
+    """The size of the largest array that each call needs for itself, and whether it calls back to Python."""
+    steps = _split(_trace(function, examples)[0].jaxpr)[1]
+    for step in steps:
+        steps.extend(nested for body in core.jaxprs_in_params(step.params) for nested in body.eqns)
+    sizes = [getattr(var.aval, "size", 1) for step in steps for var in step.outvars]
+    return max(sizes, default=1), any("callback" in step.primitive.name for step in steps)
 
 
 def _trace(function: Callable[..., Any], examples: Sequence[PyTree]) -> tuple[Any, PyTree]:
@@ -150,16 +163,22 @@ def _split(jaxpr: core.Jaxpr) -> tuple[list[core.JaxprEqn], list[core.JaxprEqn]]
     return fixed, varying
 
 
-def _run(steps: Iterable[core.JaxprEqn], values: dict[core.Var, Any]) -> None:
+def _run(steps: Iterable[core.JaxprEqn], values: dict[core.Var, Any], unroll: bool = False) -> None:
     for step in steps:
-        primitive = step.primitive
+        primitive, inputs = step.primitive, _read(step.invars, values)
         with step.ctx.manager:
-            result = primitive.bind(*_read(step.invars, values), **primitive.get_bind_params(step.params))
+            if unroll and primitive.name in _REDUCTIONS and _is_short(inputs[0], step.params["axes"]):
+                result = functools.reduce(_REDUCTIONS[primitive.name], jnp.unstack(inputs[0]))
+            else:
+                result = primitive.bind(*inputs, **primitive.get_bind_params(step.params))
         values.update(zip(step.outvars, result if primitive.multiple_results else [result], strict=True))
 
 
-def _finish(steps: Iterable[core.JaxprEqn], results: Sequence[Any], output: PyTree, values: dict) -> PyTree:
-    _run(steps, values)
+def _is_short(array: Any, axes: Sequence[int]) -> bool:
+    return np.ndim(array) == len(axes) == 1 and 0 < len(array) <= SHORT_VECTOR
+
+
+def _collect(results: Sequence[Any], output: PyTree, values: dict[core.Var, Any]) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(output), map(jnp.asarray, _read(results, values)))
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxis.weights.regression import controlled
-from jaxis.weights.terms import Scale, Scaled, Terms, conversion, find_scale, ratio, scaled
+from jaxis.weights.terms import Scale, Shifted, Terms, conversion, ratio, shifted, unit_for
 
 COUNT_RADIX = 2**20
 
@@ -70,30 +70,42 @@ class Moments(eqx.Module):
 
 def summarize(terms: Terms, self_normalize: bool, lanes: int, replicates: int = 1) -> Moments:
     """The moments of one chunk. Draw i belongs to replicate i % replicates."""
-    scale = find_scale(terms)
-    chunk = scaled(terms, scale, self_normalize)
+    chunk, scale = shifted(terms, self_normalize)
     chunk = controlled(chunk, terms, scale, self_normalize, 2 * replicates)
     weighted, _, base = jax.lax.stop_gradient(chunk)
-    center = ratio(jnp.sum(weighted, axis=-1), jnp.sum(base))
-    size = jnp.abs(weighted)
-    if self_normalize:
-        size = jnp.maximum(size, jnp.abs(center)[:, None] * base)
-    n = base.size
-    count = jnp.int32(n) if terms.valid is None else jnp.sum(terms.valid, dtype=jnp.int32)
+    count = jnp.int32(base.size) if terms.count is None else terms.count
+    draws = count.astype(base.dtype)
+    mean = ratio(jnp.sum(weighted, axis=-1), jnp.sum(base) if self_normalize else draws)
+    # Any center will do, so a sum that overflows does no harm.
+    mean = jnp.where(jnp.isfinite(mean), mean, 0)
+    size = jnp.maximum(jnp.abs(weighted), jnp.abs(mean)[:, None] * base) if self_normalize else jnp.abs(weighted)
+    tail = _lane_maxima(size, lanes)
+    unit = unit_for(jnp.max(tail, axis=-1))
+    center = mean / unit
+    residual = residuals(chunk, unit, center)
+    sums = sum_terms(residual, chunk, replicates)
+    # Sums of ones need no pass over the draws.
+    if not self_normalize:
+        each = (count + jnp.arange(replicates - 1, -1, -1, dtype=count.dtype)) // replicates
+        sums = sums._replace(base=each.astype(draws.dtype), base_square=draws, residual_base=sums.residual.sum(-1))
+    if terms.log_weights is None:
+        sums = sums._replace(weight=draws, weight_square=draws)
     return Moments(
-        scale=scale,
+        scale=scale._replace(unit=unit),
         center=center,
-        sums=sum_terms(chunk, center, replicates),
+        sums=sums,
         count=as_digits(count),
-        largest_residual=jnp.max(jnp.abs(weighted - center[:, None] * base), axis=-1),
-        tail=jnp.max(size[:, : n - n % lanes].reshape(len(size), -1, lanes), axis=1),
+        largest_residual=jnp.max(jnp.abs(jax.lax.stop_gradient(residual)), axis=-1),
+        tail=tail / unit[:, None],
         self_normalize=self_normalize,
     )
 
 
-def sum_terms(chunk: Scaled, center: Float[Array, " outputs"], replicates: int = 1) -> Sums:
-    residual = chunk.weighted - center[:, None] * chunk.base
+def residuals(chunk: Shifted, unit: Array, center: Array) -> Float[Array, "outputs n"]:
+    return chunk.weighted * (1 / unit)[:, None] - center[:, None] * chunk.base
 
+
+def sum_terms(residual: Float[Array, "outputs n"], chunk: Shifted, replicates: int = 1) -> Sums:
     def by_replicate(x: Array) -> Array:
         if replicates == 1:
             return jnp.sum(x, axis=-1, keepdims=True)
@@ -187,3 +199,9 @@ def _recentered(sums: Sums, gap: Float[Array, " outputs"]) -> Sums:
         residual_square=sums.residual_square + gap * (2 * sums.residual_base + gap * sums.base_square),
         residual_base=sums.residual_base + gap * sums.base_square,
     )
+
+
+def _lane_maxima(size: Float[Array, "outputs n"], lanes: int) -> Float[Array, "outputs lanes"]:
+    whole = size.shape[-1] // lanes * lanes
+    leftover = jnp.pad(size[:, whole:], ((0, 0), (0, whole + lanes - size.shape[-1])))
+    return jnp.maximum(jnp.max(size[:, :whole].reshape(len(size), -1, lanes), axis=1), leftover)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxis.weights.terms import Scale, Scaled, Terms, ratio
+from jaxis.weights.terms import Scale, Shifted, Terms, ratio
 
 # Fitting k coefficients to this many draws adds about k / 8192 to the variance.
 _WINDOW = 8192
@@ -38,7 +38,7 @@ def without_fit(
     return response - jnp.where(jnp.arange(n) < window, fitted[1], fitted[0])
 
 
-def controlled(chunk: Scaled, terms: Terms, scale: Scale, self_normalize: bool, block: int) -> Scaled:
+def controlled(chunk: Shifted, terms: Terms, scale: Scale, self_normalize: bool, block: int) -> Shifted:
     """The chunk with its control variates regressed out."""
     if terms.controls is None:
         return chunk

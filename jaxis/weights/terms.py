@@ -4,10 +4,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float, Int
+
+from jaxis.points.noise import materialized
 
 # Only a term whose value is zero can lie above its shift. Its weight must stay finite, for the derivative.
 _HEADROOM = 40.0
+_GLANCE, _HEAVY = 1024, 10.0
 
 
 class Terms(NamedTuple):
@@ -16,8 +19,8 @@ class Terms(NamedTuple):
     values: Float[Array, "outputs n"]
     log_weights: Float[Array, " n"] | None = None
     """None if all weights are one."""
-    valid: Bool[Array, " n"] | None = None
-    """False for the slots that pad a last chunk."""
+    count: Int[Array, ""] | None = None
+    """How many slots hold draws, if the rest pad a last chunk."""
     controls: tuple[Float[Array, "controls n"], Float[Array, " controls"]] | None = None
     """Control variates, and their known means."""
 
@@ -34,7 +37,7 @@ class Scale(NamedTuple):
     unit: Float[Array, " outputs"]
 
 
-class Scaled(NamedTuple):
+class Shifted(NamedTuple):
     """The estimate is sum(weighted) / sum(base)."""
 
     weighted: Float[Array, "outputs n"]
@@ -43,32 +46,41 @@ class Scaled(NamedTuple):
     """The weights if self-normalised, and otherwise one for each draw."""
 
 
-def find_scale(terms: Terms) -> Scale:
-    """The scale on which the largest weight is 1 and each output's largest term is near 1."""
-    terms = jax.lax.stop_gradient(terms)
-    limits, ones = jnp.finfo(terms.values.dtype), jnp.ones(len(terms.values), terms.values.dtype)
-    if terms.log_weights is None:
-        scale = Scale(jnp.zeros((), ones.dtype), 0 * ones, ones)
-    else:
-        log_weights = _masked(terms.log_weights, terms.valid, -jnp.inf)
-        weight_shift = jnp.maximum(jnp.max(log_weights), limits.min)
-        shift = jnp.max(jnp.where(terms.values != 0, log_weights, -jnp.inf), axis=-1)
-        scale = Scale(weight_shift, jnp.where(shift == -jnp.inf, weight_shift, shift), ones)
-    largest = jnp.max(jnp.abs(scaled(terms, scale, False).weighted), axis=-1)
-    return scale._replace(unit=_power_of_two(jnp.where(largest > 0, largest, 1)))
+def shifted(terms: Terms, self_normalize: bool, scale: Scale | None = None) -> tuple[Shifted, Scale]:
+    """The terms at the given shifts, or at those where the largest weights are near 1.
 
-
-def scaled(terms: Terms, scale: Scale, self_normalize: bool) -> Scaled:
-    """The terms on the given scale. The value at a draw of zero weight is ignored, even if it is NaN."""
+    The value at a draw of zero weight is ignored, even if it is NaN.
+    """
     values, log_weights = terms.values, terms.log_weights
-    draws = _masked(jnp.ones(values.shape[-1], values.dtype), terms.valid, 0)
+    ones = jnp.ones(len(values), values.dtype)
+    draws = _masked(jnp.ones(values.shape[-1], values.dtype), terms.count, 0)
     if log_weights is None:
-        return Scaled(_masked(values, terms.valid, 0) * (1 / scale.unit)[:, None], draws, draws)
-    log_weights = _masked(log_weights, terms.valid, -jnp.inf)
-    weights = jnp.exp(log_weights - scale.weight_shift)
-    own_weights = jnp.exp(jnp.minimum(log_weights - scale.shift[:, None], _HEADROOM))
-    weighted = own_weights * jnp.where(log_weights == -jnp.inf, 0, values) * (1 / scale.unit)[:, None]
-    return Scaled(weighted, weights, weights if self_normalize else draws)
+        return Shifted(_masked(values, terms.count, 0), draws, draws), Scale(0 * ones[0], 0 * ones, ones)
+    log_weights = _masked(log_weights, terms.count, -jnp.inf)
+    fixed = jax.lax.stop_gradient(log_weights)
+    top = jnp.maximum(jnp.max(fixed), jnp.finfo(fixed.dtype).min) if scale is None else scale.weight_shift
+    weights = materialized(lambda log_weights, top: jnp.exp(log_weights - top), log_weights, top)
+
+    def top_hit(stop: int | None) -> Array:
+        return jnp.max(jnp.where(values[:, :stop] != 0, fixed[:stop], -jnp.inf), axis=-1)
+
+    def at_own_shifts(shift: Array) -> tuple[Array, Array]:
+        shift = jnp.where(shift == -jnp.inf, top, shift)
+        return times(jnp.exp(jnp.minimum(log_weights - shift[:, None], _HEADROOM))), shift
+
+    def times(weights: Array) -> Array:
+        return weights * jnp.where(log_weights == -jnp.inf, 0, values)
+
+    if scale is None:
+        # If a glance finds a heavy hit for each output, one shift serves all and saves the exponentials.
+        shared = jnp.all(top_hit(_GLANCE) > top - _HEAVY)
+        weighted, shift = jax.lax.cond(
+            shared, lambda: (times(weights), top * ones), lambda: at_own_shifts(top_hit(None))
+        )
+        scale = Scale(top, shift, ones)
+    else:
+        weighted = at_own_shifts(scale.shift)[0]
+    return Shifted(weighted, weights, weights if self_normalize else draws), scale
 
 
 def conversion(source: Scale, target: Scale) -> tuple[Array, Array]:
@@ -84,12 +96,13 @@ def ratio(numerator: Array, denominator: Array) -> Array:
     return jnp.where(denominator == 0, 0, numerator / jnp.where(denominator == 0, 1, denominator))
 
 
-def _masked(array: Array, valid: Array | None, fill: float) -> Array:
-    return array if valid is None else jnp.where(valid, array, fill)
+def _masked(array: Array, count: Array | None, fill: float) -> Array:
+    return array if count is None else jnp.where(jnp.arange(array.shape[-1], dtype=count.dtype) < count, array, fill)
 
 
-def _power_of_two(x: Array) -> Array:
+def unit_for(x: Array) -> Array:
+    """The largest power of two that is at most x, or 1 for 0."""
     limits = jnp.finfo(x.dtype)
-    inside = jnp.clip(x, limits.tiny, 1 / limits.tiny)
+    inside = jnp.clip(jnp.where(x > 0, x, 1), limits.tiny, 1 / limits.tiny)
     bits = jax.lax.bitcast_convert_type(inside, jnp.dtype(f"int{limits.bits}"))
     return jax.lax.bitcast_convert_type(bits >> limits.nmant << limits.nmant, x.dtype)
