@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
@@ -11,7 +10,7 @@ from jaxis.engine.problem import Draw, Problem
 from jaxis.points.counter import Seed
 from jaxis.points.designs import DESIGNS
 from jaxis.points.noise import Noise
-from jaxis.staging.staged import hoisted
+from jaxis.staging.batching import batched
 from jaxis.weights.terms import Terms
 
 
@@ -29,17 +28,14 @@ def chunk_count(plan: Plan, index: Int[Array, ""] | int) -> Int[Array, ""] | Non
 def drawer(problem: Problem, frozen: Problem | None = None) -> Callable[[Noise], Draw]:
     """A function from a chunk's noise to its draws, which are differentiable if `frozen` is given."""
     draw = problem.draw if frozen is None else lambda noise: problem.differentiable_draw(noise, frozen)
-    return jax.vmap(hoisted(draw, problem.source.noise))
+    return batched(draw, problem.source.noise)
 
 
 def evaluator(problem: Problem) -> Callable[[Draw, Array | None], Terms]:
     """A function from a chunk's draws and count to its terms."""
     point = problem.source.point
-    values = jax.vmap(hoisted(problem.values, point), out_axes=-1)
-    controls = problem.controls and (
-        jax.vmap(hoisted(problem.controls[0], point), out_axes=-1),
-        problem.controls[1],
-    )
+    values = batched(problem.values, point, out_axis=-1)
+    controls = problem.controls and (batched(problem.controls[0], point, out_axis=-1), problem.controls[1])
 
     def evaluate(draws: Draw, count: Array | None) -> Terms:
         rows = problem.outputs.rows(values(draws.point), draws.log_weight)

@@ -9,7 +9,7 @@ import jax
 from jaxis.engine.problem import Problem
 from jaxis.points import sobol
 from jaxis.points.noise import Noise
-from jaxis.staging.staged import footprint
+from jaxis.staging.batching import footprint
 from jaxis.weights.pareto import tail_length
 
 MAX_DRAWS = 10**14

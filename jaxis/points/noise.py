@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxis.points.counter import Seed, block_start, halved, random_words
 from jaxis.points.transforms import normal_from_tail, tail_from_bits, tail_from_normal
-from jaxis.staging.staged import SHORT_VECTOR
+from jaxis.staging.batching import SHORT_VECTOR
 
 T = TypeVar("T")
 

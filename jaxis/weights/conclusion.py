@@ -15,7 +15,10 @@ from jaxis.weights.verdict import judge, tail_shape
 
 def keep_top(moments: Moments, length: int) -> Moments:
     """The moments with only a tail of this length and its threshold, in descending order."""
-    top = jax.lax.top_k(moments.tail, min(length + 1, moments.tail.shape[-1]))[0]
+    # Without the barrier a later slice merges into top_k's own, and XLA falls back to a full sort.
+    top = jax.lax.optimization_barrier(jax.lax.top_k(moments.tail, min(length + 1, moments.tail.shape[-1])))[
+        0
+    ]
     return dataclasses.replace(moments, tail=top)
 
 
