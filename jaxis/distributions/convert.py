@@ -34,8 +34,8 @@ def as_distribution(candidate: Any, name: str) -> Distribution:
             "jaxis.Gaussian, or the same family from NumPyro, Distrax or TFP."
         )
     raise TypeError(
-        f"{name} must be a distribution, but is a {type(candidate).__name__}. Use one such as jaxis.Gaussian, "
-        "a dict or tuple of them, or an object with the methods sample(key) and log_prob(x)."
+        f"{name} must be a distribution, but is a {type(candidate).__name__}. Use one such as "
+        "jaxis.Gaussian, a dict or tuple of them, or an object with the methods sample(key) and log_prob(x)."
     )
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -56,12 +56,12 @@ class Wrapped(Distribution):
     def transform(self, noise: Noise) -> Point:
         return self.draw(noise)
 
-    def follow(self, x: Point, frozen: Self) -> tuple[Point, Scalar | float]:
+    def follow(self, x: Point, frozen: Any) -> tuple[Point, Scalar | float]:
         if self.bounds is None or frozen.bounds is None or self.known.discrete:
             return x, 0.0
         return follow_bounds(x, frozen.bounds, self.bounds)
 
-    def pathwise(self, noise: Noise, frozen: Self) -> tuple[Point, Scalar | float]:
+    def pathwise(self, noise: Noise, frozen: Any) -> tuple[Point, Scalar | float]:
         if self.known.mapped and self.known.discrete is False and self.sampler is None:
             return self.transform(noise), 0.0
         return super().pathwise(noise, frozen)
@@ -119,7 +119,7 @@ def from_sampler(
 
 
 def from_protocol(name: str, distribution: Any) -> Wrapped:
-    """Wrap a user's object with `sample(key)` and `log_prob(x)`, and optionally `from_normal` and `bounds`."""
+    """Wrap a user's object with `sample` and `log_prob`, and optionally `from_normal` and `bounds`."""
     bounds = getattr(distribution, "bounds", None)
     traits = Traits(discrete=None, known_edges=bounds is not None)
     sampled = from_sampler(name, _one_draw(distribution.sample), distribution.log_prob, traits, bounds)

@@ -1,0 +1,141 @@
+"""What jaxis reads from another library's distribution: its support, and a map from noise if there is one."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxis.distributions.foreign.support import REALS, Support, image
+from jaxis.points.noise import Noise
+
+
+class Law(NamedTuple):
+    support: Support
+    transform: Callable[[Noise], Any] | None = None
+    size: int = 0
+    """How many coordinates of noise the map takes."""
+    slow: bool = False
+    """The map solves an equation for each point, so the library's sampler is faster."""
+    log_density: Callable[[Array], Array] | None = None
+    """Replaces the library's, where that is wrong inside the support too."""
+
+
+Reader = Callable[[Any, "Slot"], Law]
+
+
+class Library(NamedTuple):
+    """How to read one library, which is known by its name and never imported."""
+
+    package: str
+    sampler: str
+    """The method that a subclass overrides if it is another family than its parent."""
+    families: Mapping[str, Reader]
+    other: Reader
+    """Reads what is not in `families`."""
+    point: Callable[[Any], tuple[tuple[int, ...], Any]]
+    """The shape and dtype of one draw."""
+    sample: Callable[[Any, PRNGKeyArray], Any]
+    prepare: Callable[[Any], Any] = lambda distribution: distribution
+
+    def lineage(self, thing: Any) -> list[type]:
+        """The thing's classes that belong to this library."""
+        return [cls for cls in type(thing).__mro__ if cls.__module__.partition(".")[0] == self.package]
+
+    def reader(self, distribution: Any) -> Reader:
+        own = self.lineage(distribution)
+        for cls in type(distribution).__mro__:
+            if cls in own and (reader := self.families.get(cls.__name__.lstrip("_"))):
+                return reader
+            # Distrax's wrapper only forwards to the TFP class that it descends from.
+            forwards = cls not in own and cls.__module__.startswith("distrax.")
+            if self.sampler in vars(cls) and not forwards:
+                break
+        return self.other
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """The array that a distribution is to fill with independent draws. Parameters broadcast into it."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    library_of: Callable[[Any], Library]
+    varying: bool = False
+    """Traced parameters may differ from point to point, as in a hierarchical model."""
+
+    @property
+    def like(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.dtype)
+
+    def reshaped(self, shape: tuple[int, ...]) -> Self:
+        return dataclasses.replace(self, shape=tuple(shape))
+
+    def read(self, distribution: Any) -> Law:
+        return self.library_of(distribution).reader(distribution)(distribution, self)
+
+    def read_alone(self, distribution: Any) -> Law:
+        """The law of a distribution in its own shape, whatever this slot's is."""
+        shape, dtype = self.library_of(distribution).point(distribution)
+        return dataclasses.replace(self, shape=shape, dtype=dtype).read(distribution)
+
+    def fill(self, support: Support, function: Callable[..., Array], *extra: tuple[int, ...]) -> Law:
+        """The law of `function(noise, *more_noise)`, with noise in the slot's shape and the extra shapes."""
+        shapes = (self.shape, *extra)
+
+        def transform(noise: Noise) -> Array:
+            parts, start = [], 0
+            for shape in shapes:
+                parts.append(Noise(*(view.reshape(shape) for view in noise.part(start, math.prod(shape)))))
+                start += math.prod(shape)
+            return support.clip(function(*parts).astype(self.dtype))
+
+        return Law(support, transform, sum(map(math.prod, shapes)))
+
+    def push(
+        self,
+        base: Any,
+        forward: Callable[[Array], Array],
+        inverse: Callable[[Array], Array],
+        *,
+        elementwise: bool,
+        onto: bool,
+        support: Support | None = None,
+    ) -> Law:
+        """The law of `forward` of a draw from `base`. `onto` says that it maps all of space to all of it."""
+        keeps_shape = elementwise or (onto and self.shape == self.library_of(base).point(base)[0])
+        slot = self if keeps_shape else self.reshaped(jax.eval_shape(lambda y: inverse(y), self.like).shape)
+        return carry(slot.read(base), slot, forward, inverse, elementwise, onto, support)
+
+
+def carry(
+    law: Law,
+    slot: Slot,
+    forward: Callable[[Array], Array],
+    inverse: Callable[[Array], Array],
+    elementwise: bool,
+    onto: bool,
+    support: Support | None = None,
+) -> Law:
+    """The law after a bijection from the slot. Its support is worked out unless it is given."""
+    if support is None:
+        whole = onto and law.support.everywhere
+        support = REALS if whole else image(law.support, slot.like, forward, inverse, elementwise)
+    if (first := law.transform) is None:
+        return Law(support)
+    return Law(support, lambda noise: support.clip(forward(first(noise))), law.size, law.slow)
+
+
+def float_type() -> Any:
+    return jnp.result_type(float)
+
+
+def made_of(bijector: Any, names: frozenset[str], parts: Callable[[Any], list[Any] | None]) -> bool:
+    """Whether a bijector is one of the named classes, or a composite whose `parts` all are."""
+    inner = parts(bijector)
+    if inner is None:
+        return type(bijector).__name__.lstrip("_") in names
+    return all(made_of(part, names, parts) for part in inner)

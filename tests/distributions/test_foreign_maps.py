@@ -1,0 +1,217 @@
+"""Densities and maps of other libraries' distributions, against SciPy."""
+
+import distrax
+import flowjax.bijections as fb
+import flowjax.distributions as fd
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as nd
+import pytest
+from scipy import stats
+from tensorflow_probability.substrates import jax as tfp
+
+from jaxis.distributions.convert import as_distribution
+from jaxis.points.noise import Noise
+
+tfd, tfb, nt = tfp.distributions, tfp.bijectors, nd.transforms
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+BOTH_TAILS = {
+    "numpyro normal": (lambda: nd.Normal(1.0, 2.0), stats.norm(1, 2)),
+    "numpyro log-normal": (lambda: nd.LogNormal(0.0, 0.5), stats.lognorm(0.5)),
+    "numpyro weibull": (lambda: nd.Weibull(2.0, 3.0), stats.weibull_min(3, scale=2)),
+    "numpyro half-normal": (lambda: nd.HalfNormal(2.0), stats.halfnorm(0, 2)),
+    "numpyro half-cauchy": (lambda: nd.HalfCauchy(2.0), stats.halfcauchy(0, 2)),
+    "numpyro uniform": (lambda: nd.Uniform(-3.0, 0.0, validate_args=False), stats.uniform(-3, 3)),
+    "numpyro truncated": (lambda: nd.TruncatedNormal(0.0, 1.0, low=2.0), stats.truncnorm(2, np.inf)),
+    "numpyro inverse gamma": (lambda: nd.InverseGamma(3.0, 2.0), stats.invgamma(3, scale=2)),
+    "numpyro shifted": (
+        lambda: nd.TransformedDistribution(nd.Exponential(2.0), nt.AffineTransform(1.0, 3.0)),
+        stats.expon(1, 1.5),
+    ),
+    "tfp exponential": (lambda: tfd.Exponential(2.0, validate_args=True), stats.expon(0, 0.5)),
+    "tfp gumbel": (lambda: tfd.Gumbel(1.0, 2.0), stats.gumbel_r(1, 2)),
+    "tfp pareto": (lambda: tfd.Pareto(3.0, 2.0), stats.pareto(3, scale=2)),
+    "tfp extreme value": (lambda: tfd.GeneralizedExtremeValue(1.0, 2.0, 0.2), stats.genextreme(-0.2, 1, 2)),
+    "tfp generalised pareto": (lambda: tfd.GeneralizedPareto(1.0, 2.0, 0.3), stats.genpareto(0.3, 1, 2)),
+    "tfp transformed": (lambda: tfb.Exp()(tfd.Logistic(0.0, 0.25)), stats.fisk(4)),
+    "distrax gamma": (lambda: distrax.Gamma(2.5, 2.0), stats.gamma(2.5, scale=0.5)),
+    "distrax laplace": (lambda: distrax.Laplace(1.0, 2.0), stats.laplace(1, 2)),
+    "distrax around tfp": (
+        lambda: distrax.Transformed(tfd.Exponential(1.0), distrax.ScalarAffine(1.0, 2.0)),
+        stats.expon(1, 2),
+    ),
+    "flowjax cauchy": (lambda: fd.Cauchy(1.0, 2.0), stats.cauchy(1, 2)),
+    "flowjax exponential": (lambda: fd.Exponential(2.0), stats.expon(0, 0.5)),
+    "flowjax log-normal": (lambda: fd.Transformed(fd.Normal(0.0, 0.5), fb.Exp()), stats.lognorm(0.5)),
+}
+BY_LIBRARY = {
+    "numpyro gompertz": (lambda: nd.Gompertz(2.0, 1.0), stats.gompertz(2)),
+    "numpyro kumaraswamy": (lambda: nd.Kumaraswamy(2.0, 1.0), stats.beta(2, 1)),
+    "tfp triangular": (lambda: tfd.Triangular(0.0, 4.0, 1.0), stats.triang(0.25, 0, 4)),
+    "tfp inverse gaussian": (lambda: tfd.InverseGaussian(1.0, 2.0), stats.invgauss(0.5, scale=2)),
+}
+
+
+def read(distribution):
+    return as_distribution(distribution, "target")
+
+
+def probe(distribution, z, x):
+    """The map and its slope at z, and the log density at x."""
+
+    def quantile(z):
+        return distribution.transform(Noise.from_normal(z[None]))
+
+    both = jax.jit(lambda z, x: (*jax.vmap(jax.value_and_grad(quantile))(z), distribution.log_prob(x)))
+    return map(np.asarray, both(jnp.asarray(z), jnp.asarray(x)))
+
+
+@pytest.mark.parametrize("name", [*BOTH_TAILS, *BY_LIBRARY])
+def test_quantiles_slopes_and_densities_match_scipy(name):
+    make, reference = (BOTH_TAILS | BY_LIBRARY)[name]
+    z = np.array([-8, -5, -1, 0, 0.5, 5, 8] if name in BOTH_TAILS else [-2.5, -1, 0, 0.5, 2.5], float)
+    expected = np.where(z < 0, reference.ppf(stats.norm.cdf(z)), reference.isf(stats.norm.sf(z)))
+    x = np.array([-4.0, -0.7, 0.3, 0.9, 1.4, 2.5, 7.0])
+    distribution = read(make())
+    values, slopes, log_densities = probe(distribution, [*z, -40.0, 40.0], x)
+
+    # SciPy's half-normal, half-Cauchy and truncated quantiles lose their last digits eight deviations out.
+    exact = slice(1, -1) if name.split()[1] in ("half-normal", "half-cauchy", "truncated", "uniform") else ...
+    np.testing.assert_allclose(values[:-2][exact], expected[exact], rtol=1e-4)
+    with np.errstate(divide="ignore"):
+        expected_slopes = stats.norm.pdf(z) / reference.pdf(expected)
+    np.testing.assert_allclose(slopes[:-2][exact], expected_slopes[exact], rtol=2e-3, atol=1e-5)
+    np.testing.assert_allclose(log_densities, reference.logpdf(x), rtol=1e-4, atol=1e-5)
+    low, high = reference.support()
+    assert np.all((low < values) & (values < high)) and np.all(np.isfinite(slopes[:-2]))
+    assert distribution.traits.everywhere == (low == -np.inf and high == np.inf)
+
+
+@pytest.mark.parametrize(
+    ("make", "reference"),
+    [
+        (lambda: distrax.Beta(0.5, 3.0), stats.beta(0.5, 3)),
+        (lambda: fd.Beta(2.0, 3.0), stats.beta(2, 3)),
+        (lambda: fd.StudentT(3.0, 1.0, 2.0), stats.t(3, 1, 2)),
+    ],
+)
+def test_families_built_from_gammas_have_the_right_law(key, make, reference):
+    distribution = read(make())
+    assert distribution.traits.mapped
+    assert stats.kstest(distribution.sample(key, 20000), reference.cdf).pvalue > 1e-3
+
+
+MEAN, ROOT = np.float32([1, -1]), np.float32([[1, 0], [0.5, 2]])
+DIAGONAL = np.diag([1.0, 4.0])
+
+
+@pytest.mark.parametrize(
+    ("make", "covariance"),
+    [
+        (lambda: nd.MultivariateNormal(MEAN, scale_tril=ROOT), ROOT @ ROOT.T),
+        (lambda: nd.Normal(MEAN, 2.0).expand([2]).to_event(1), 4 * np.eye(2)),
+        (lambda: tfd.MultivariateNormalTriL(MEAN, ROOT), ROOT @ ROOT.T),
+        (
+            lambda: tfb.Shift(MEAN)(tfb.ScaleMatvecTriL(ROOT)(tfd.Sample(tfd.Normal(0.0, 1.0), 2))),
+            ROOT @ ROOT.T,
+        ),
+        (lambda: distrax.MultivariateNormalTri(MEAN, ROOT), ROOT @ ROOT.T),
+        (lambda: distrax.Independent(distrax.Normal(MEAN, np.float32([1, 2])), 1), DIAGONAL),
+        (lambda: fd.MultivariateNormal(jnp.asarray(MEAN), jnp.asarray(ROOT @ ROOT.T)), ROOT @ ROOT.T),
+    ],
+)
+def test_multivariate_normals_are_linear_in_the_noise(make, covariance):
+    distribution = read(make())
+    mean, linear = jax.linearize(lambda z: distribution.transform(Noise(z, z)), jnp.zeros(2))
+    root = np.stack([linear(column) for column in jnp.eye(2)], axis=1)
+    np.testing.assert_allclose(mean, MEAN, atol=1e-6)
+    np.testing.assert_allclose(root @ root.T, covariance, atol=1e-5)
+    expected = stats.multivariate_normal(MEAN, covariance).logpdf([0.3, 0.4])
+    assert distribution.log_density(jnp.array([0.3, 0.4])) == pytest.approx(expected, rel=1e-5)
+    assert distribution.traits.everywhere
+
+
+def test_repeats_of_a_batch_keep_their_own_parameters(key):
+    distribution = read(tfd.Sample(tfd.Uniform([0.0, 10.0], [1.0, 11.0]), 3))
+    draws = distribution.sample(key, 2000)
+    np.testing.assert_allclose(draws.mean(0), [[0.5] * 3, [10.5] * 3], atol=0.03)
+    np.testing.assert_allclose(np.corrcoef(draws.reshape(-1, 6).T), np.eye(6), atol=0.1)
+    np.testing.assert_array_equal(distribution.bounds[0], [[0] * 3, [10] * 3])
+
+
+@pytest.mark.parametrize(
+    ("make", "reference"),
+    [
+        (lambda: tfd.Poisson(3.0), stats.poisson(3)),
+        (lambda: tfd.Binomial(2.0, probs=0.3), stats.binom(2, 0.3)),
+        (lambda: tfd.Bernoulli(probs=0.3), stats.bernoulli(0.3)),
+        (lambda: tfd.Categorical(probs=[0.25, 0.5, 0.25]), stats.binom(2, 0.5)),
+        (lambda: distrax.Bernoulli(probs=0.3), stats.bernoulli(0.3)),
+        (lambda: distrax.Categorical(probs=jnp.array([0.25, 0.5, 0.25])), stats.binom(2, 0.5)),
+        (lambda: nd.Poisson(3.0, validate_args=False), stats.poisson(3)),
+        (lambda: nd.Bernoulli(0.3), stats.bernoulli(0.3)),
+        (lambda: nd.Categorical(jnp.array([0.25, 0.5, 0.25])), stats.binom(2, 0.5)),
+    ],
+)
+def test_counts_have_mass_only_on_their_integers(key, make, reference):
+    distribution, x = read(make()), np.array([-1, 0, 0.5, 1, 2, 3])
+    np.testing.assert_allclose(distribution.log_prob(x), reference.logpmf(x), rtol=1e-5)
+    assert distribution.traits.discrete is True
+    if distribution.traits.mapped:
+        assert abs(distribution.sample(key, 10**4).mean() - reference.mean()) < 4 * reference.std() / 100
+
+
+def test_a_mixture_of_positive_families_has_no_mass_below_zero():
+    rates = jnp.array([1.0, 2.0])
+    for mixture in (
+        tfd.MixtureSameFamily(tfd.Categorical(jnp.zeros(2)), tfd.Exponential(rates)),
+        distrax.MixtureSameFamily(distrax.Categorical(jnp.zeros(2)), distrax.Gamma(jnp.ones(2), rates)),
+        nd.MixtureSameFamily(nd.Categorical(logits=jnp.zeros(2)), nd.Exponential(rates)),
+    ):
+        expected = [-np.inf, np.log(np.exp(-1) / 2 + np.exp(-2))]
+        np.testing.assert_allclose(read(mixture).log_prob([-1.0, 1.0]), expected, rtol=1e-5)
+
+
+def test_a_component_adds_nothing_outside_its_own_support():
+    parts = [tfd.Normal(0.0, 1.0), tfd.Exponential(1.0)]
+    expected = np.log(0.25 * stats.norm.pdf([-1, 1]) + 0.75 * stats.expon.pdf([-1, 1]))
+    for mixture in (
+        tfd.Mixture(tfd.Categorical(probs=[0.25, 0.75]), parts),
+        distrax.MixtureOfTwo(0.25, distrax.Normal(0.0, 1.0), distrax.Gamma(1.0, 1.0)),
+    ):
+        np.testing.assert_allclose(read(mixture).log_prob([-1.0, 1.0]), expected, rtol=1e-5)
+
+
+def test_a_joint_distribution_has_no_mass_where_a_part_has_none():
+    for joint in (
+        tfd.JointDistributionNamed({"a": tfd.Exponential(1.0), "b": lambda a: tfd.Normal(a, 1.0)}),
+        distrax.Joint({"a": tfd.Exponential(1.0), "b": distrax.Normal(1.0, 1.0)}),
+    ):
+        log_densities = read(joint).log_prob({"a": [-1.0, 1.0], "b": [1.0, 1.0]})
+        np.testing.assert_allclose(log_densities, [-np.inf, stats.norm.logpdf(0) - 1], rtol=1e-5)
+
+
+def test_a_bijection_that_is_not_monotone_keeps_its_whole_support():
+    log_densities = read(tfb.Reciprocal()(tfd.Normal(0.5, 1.0))).log_prob([-1.0, 1.0])
+    np.testing.assert_allclose(log_densities, stats.norm(0.5).logpdf([-1, 1]), rtol=1e-5)
+
+
+def test_a_subclass_with_its_own_sampler_is_not_taken_for_its_parent():
+    class Doubled(nd.Normal):
+        def sample(self, key, sample_shape=()):
+            return 2 * super().sample(key, sample_shape)
+
+        def icdf(self, q):
+            return 2 * super().icdf(q)
+
+    assert read(Doubled()).transform(Noise.from_normal(jnp.ones(1))) == pytest.approx(2, rel=1e-5)
+
+
+def test_each_distribution_keeps_its_precision(x64):
+    noise = Noise.from_normal(jnp.array([7.0]))
+    assert read(tfd.Exponential(np.float32(1))).transform(noise).dtype == jnp.float32
+    assert read(nd.Gumbel()).transform(noise) == pytest.approx(
+        stats.gumbel_r.isf(stats.norm.sf(7)), rel=1e-12
+    )
