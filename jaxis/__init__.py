@@ -8,8 +8,12 @@ from jaxis.estimators.expectation import expectation
 from jaxis.weights.estimate import Estimate, UnreliableError, UnreliableWarning
 from jaxis.estimators.integrate import integrate
 from jaxis.estimators.evidence import evidence
-from jaxis.estimators.sample import sample, WeightedDraws
+from jaxis.estimators.sample import sample
+from jaxis.estimators.weighted_draws import WeightedDraws
+from jaxis.estimators.numpyro_model import numpyro_model
 from jaxis.estimators.reweight import reweight
 from jaxis.estimators.merge import merge
 from jaxis.estimators.gradient import gradient
 from jaxis.staging.black_box import black_box
+from jaxis.weights.resampling import resample
+from jaxis.weights.smoothing import psis

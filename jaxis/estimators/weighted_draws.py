@@ -1,0 +1,179 @@
+"""Draws with their weights, and what can be read from them."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from jaxis.engine.posing import stage_scalar
+from jaxis.estimators.reweight import as_arrays, as_draws, as_log_weights, record_draws, weigh
+from jaxis.inputs import as_float_array, is_traced, require
+from jaxis.staging.staged import Staged, stage
+from jaxis.weights.conclusion import conclude
+from jaxis.weights.estimate import Estimate, announce
+from jaxis.weights.quantiles import weighted_quantile
+from jaxis.weights.resampling import resample
+
+# A weight this far below the largest, in logs, is lost in their sum but far from underflow.
+_NEGLIGIBLE = 40.0
+
+
+class WeightedDraws(eqx.Module):
+    """Independent points on the first axis, and log(target / proposal) at each.
+
+    `points` is an array, or a dict or tuple of arrays. Without `log_weights` all draws count equally.
+
+    >>> draws = WeightedDraws([1.0, 2.0, 3.0], jnp.log(jnp.array([1.0, 1.0, 8.0])))
+    >>> float(draws.quantile(0.5))
+    3.0
+    """
+
+    points: PyTree[Array]
+    log_weights: Float[Array, " n"]
+    self_normalize: bool = eqx.field(static=True)
+    """Whether the weights are known only up to a constant."""
+
+    def __init__(self, points: Any, log_weights: Any = None, self_normalize: bool = True) -> None:
+        points = as_arrays(points, "points")
+        n = _length(points, "points")
+        self.log_weights = as_log_weights(np.zeros(n) if log_weights is None else log_weights)
+        self.points = as_draws(points, "points", self.log_weights.size)
+        self.self_normalize = bool(self_normalize)
+
+    def expectation(self, f: Callable[[Any], Any] | None = None, *, smooth: bool = False) -> Estimate:
+        """The target's mean of f, which takes one point, or of the points. `smooth` is as in `reweight`.
+
+        >>> float(WeightedDraws(jnp.arange(101)).expectation(lambda x: 2 * x).value)
+        100.0
+        """
+        estimate = weigh(self.log_weights, self._values(f), self.self_normalize, bool(smooth))
+        return announce(estimate, stacklevel=2)
+
+    def quantile(self, q: Any, f: Callable[[Any], Any] | None = None) -> PyTree[Array]:
+        """The target's quantiles of each coordinate of the points, or of f, with q's axes first.
+
+        They are NaN if a weight is NaN or all are zero.
+
+        >>> WeightedDraws({"x": jnp.arange(1, 101)}).quantile([0.045, 0.955])["x"].tolist()
+        [5.0, 96.0]
+        """
+        below = as_float_array(q, "q")
+        levels = below if is_traced(below) else np.asarray(q, np.float64)
+        require((levels >= 0) & (levels <= 1), "q must lie between 0 and 1. Divide a percentage by 100.")
+        above = as_float_array(1 - levels, "q")
+        return jax.tree.map(
+            lambda leaf: weighted_quantile(
+                as_float_array(leaf, "f"), self.log_weights, below, above, self.self_normalize
+            ),
+            self._values(f),
+        )
+
+    def predictive(self, log_likelihood: Callable[[Any, Any], Any], data: Any) -> Estimate:
+        """The mean of exp(log_likelihood(point, datum)) for each datum on the first axis. Read `.log_value`.
+
+        >>> draws = jaxis.sample(key, jaxis.Gaussian(0.0), n=10**5)
+        >>> density = draws.predictive(lambda mean, y: -500 - (y - mean) ** 2 / 2, [0.0, 1.0])
+        >>> [round(x, 1) for x in density.log_value.tolist()]
+        [-500.3, -500.6]
+        """
+        data = as_arrays(data, "data")
+        _length(data, "data")
+        pair = _one(self.points), _one(data)
+        staged = stage_scalar(lambda pair: log_likelihood(*pair), "log_likelihood", pair, "log density")
+        return announce(_predictive(self, staged, data), stacklevel=2)
+
+    def resample(
+        self, key: PRNGKeyArray, n: int | float | None = None, *, method: str = "systematic"
+    ) -> PyTree[Array]:
+        """n points of equal weight, by default as many as there are draws. Copies of a draw are adjacent.
+
+        >>> WeightedDraws([1, 2, 3], jnp.log(jnp.array([1.0, 0.0, 3.0]))).resample(key, 4).tolist()
+        [1, 3, 3, 3]
+        """
+        indices = resample(key, self.log_weights, n, method=method)
+        return jax.tree.map(lambda leaf: leaf[indices], self.points)
+
+    def to_arviz(
+        self,
+        key: PRNGKeyArray,
+        n: int | float | None = None,
+        *,
+        f: Callable[[Any], Any] | None = None,
+        **options: Any,
+    ) -> Any:
+        """ArviZ's container with n resampled points, or values of f, as one posterior chain.
+
+        `options`, such as `coords` and `dims`, go to `arviz.from_dict`. Unreliable weights warn, since ArviZ
+        cannot see them.
+
+        >>> WeightedDraws({"mean": jnp.arange(100.0)}).to_arviz(key).posterior["mean"].shape
+        (1, 100)
+        """
+        try:
+            arviz = importlib.import_module("arviz")
+        except ModuleNotFoundError as error:
+            raise ModuleNotFoundError("to_arviz needs ArviZ. Install it: pip install arviz.") from error
+        verdict = announce(weigh(self.log_weights, self.points, True), stacklevel=2)
+        points = self.resample(key, n)
+        posterior = {
+            _name(path): np.asarray(leaf)[None]
+            for path, leaf in jax.tree.leaves_with_path(points if f is None else _each(f, points))
+        }
+        modern = int(arviz.__version__.partition(".")[0]) >= 1
+        result = arviz.from_dict({"posterior": posterior} if modern else posterior, **options)
+        result.posterior.attrs.update(importance_ess=float(verdict.ess), pareto_k=float(verdict.pareto_k))
+        return result
+
+    def _values(self, f: Callable[[Any], Any] | None) -> PyTree[Array]:
+        return self.points if f is None else _each(f, self.points)
+
+
+def _each(f: Callable[[Any], Any], points: PyTree[Array]) -> PyTree[Array]:
+    values = _mapped(stage(f, "f", _one(points)), points)
+    require(bool(jax.tree.leaves(values)), "f must give at least one number per draw. Add a return.")
+    return values
+
+
+@jax.jit
+def _mapped(f: Staged, points: PyTree[Array]) -> PyTree[Array]:
+    return jax.vmap(f)(points)
+
+
+@jax.jit
+def _predictive(draws: WeightedDraws, log_likelihood: Staged, data: PyTree[Array]) -> Estimate:
+    table = jax.vmap(lambda x: jax.vmap(lambda datum: log_likelihood((x, datum)))(data))(draws.points)
+    # A datum may favour draws whose weights underflow. Those weights are raised, and their values lowered.
+    dead = draws.log_weights == -jnp.inf
+    raw = jnp.where(dead, 0, draws.log_weights)
+    raised = jnp.maximum(raw, jax.lax.stop_gradient(jnp.max(draws.log_weights)) - _NEGLIGIBLE)
+    log_values = jnp.where(dead[:, None], -jnp.inf, table + (raw - raised)[:, None])
+    top = jax.lax.stop_gradient(jnp.max(log_values, axis=0))
+    top = jnp.where(jnp.isfinite(top), top, 0)
+    record = record_draws(jnp.where(dead, -jnp.inf, raised), jnp.exp(log_values - top), draws.self_normalize)
+    return conclude(
+        eqx.tree_at(lambda r: r.moments.scale.shift, record, replace_fn=lambda shift: shift + top)
+    )
+
+
+def _one(tree: PyTree[Array]) -> PyTree[jax.ShapeDtypeStruct]:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), tree)
+
+
+def _length(tree: PyTree[Array], name: str) -> int:
+    lengths = {len(leaf) if leaf.ndim else 0 for leaf in jax.tree.leaves(tree)}
+    require(
+        len(lengths) == 1 and 0 not in lengths,
+        f"{name} has shape {jax.tree.map(jnp.shape, tree)}. Put one or more entries on the first axis, "
+        "equally many in each array.",
+    )
+    return lengths.pop()
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    name = jax.tree_util.keystr(path, simple=True, separator="_")
+    return f"x{name}" if not name or name[0].isdigit() else name

@@ -1,0 +1,106 @@
+"""Draws already in hand."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import special, stats
+
+import jaxis
+from jaxis import WeightedDraws
+from jaxis.weights.smoothing import psis
+
+N = 4000
+GRID = (np.arange(N) + 0.5) / N
+
+
+def test_smoothing_uses_the_smoothed_weights_and_reports_the_raw_tail():
+    log_weights = -0.3 * np.log(np.random.default_rng(0).uniform(size=N))
+    smoothed, k = psis(log_weights)
+    estimate = jaxis.reweight(log_weights, smooth=True).check()
+    assert estimate.value == pytest.approx(np.exp(np.float64(smoothed)).mean(), rel=1e-6)
+    assert estimate.pareto_k == pytest.approx(float(k), abs=1e-3)
+
+
+def test_smoothing_hides_no_bad_run():
+    outlier = np.append(np.linspace(-3, 0, N - 1), 800)
+    for log_weights in (outlier, -0.8 * np.log(GRID), np.where(GRID < 0.001, np.nan, 0)):
+        with pytest.warns(jaxis.UnreliableWarning):
+            assert not jaxis.reweight(log_weights, smooth=True).reliable
+
+
+def test_smoothing_raises_no_alarm_for_a_good_rare_event_proposal():
+    x = stats.norm(4).ppf(GRID)
+    estimate = jaxis.reweight(8 - 4 * x, x > 4, smooth=True).check()
+    assert estimate.value == pytest.approx(stats.norm.sf(4), rel=1e-3)
+
+
+def test_quantiles_match_numpys():
+    rng, q = np.random.default_rng(0), np.array([0, 0.05, 0.5, 0.9, 1])
+    points, weights = np.float32(rng.normal(size=(300, 2))), rng.exponential(size=300)
+    points[:10], log_weights = np.nan, np.where(np.arange(300) < 10, -np.inf, np.log(weights) - 1000)
+    expected = np.quantile(points[10:], q, axis=0, weights=weights[10:], method="inverted_cdf")
+    draws = WeightedDraws({"x": points}, log_weights)
+    np.testing.assert_array_equal(draws.quantile(q)["x"], expected)
+    np.testing.assert_array_equal(
+        jax.jit(lambda d, q: d.quantile(q, lambda p: p["x"][1]))(draws, q), expected[:, 1]
+    )
+
+
+def test_a_far_quantile_from_a_proposal_aimed_at_it(key):
+    draws = jaxis.sample(key, jaxis.Gaussian(0.0), n=10**5, proposal=jaxis.Gaussian(6.0))
+    assert draws.quantile(1 - 1e-9) == pytest.approx(stats.norm.isf(1e-9), abs=0.01)
+
+
+@pytest.mark.parametrize("log_weights", [[0, np.nan, 0], [-np.inf] * 3])
+def test_quantiles_of_unusable_weights_are_nan(log_weights):
+    assert np.isnan(WeightedDraws([1, 2, 3], log_weights).quantile(0.5))
+
+
+def test_the_predictive_density_far_below_float32s_range():
+    mean = np.linspace(-40, 40, 10 * N)
+    draws, data = WeightedDraws(mean, stats.norm.logpdf(mean) + 300), np.array([0.0, 3.0, 60.0])
+    estimate = draws.predictive(lambda mean, y: jax.scipy.stats.norm.logpdf(y, mean), data).check()
+    np.testing.assert_allclose(estimate.log_value, stats.norm(0, np.sqrt(2)).logpdf(data), atol=1e-3)
+
+    weights = special.softmax(stats.norm.logpdf(mean))
+    ratios = np.exp(stats.norm(mean).logpdf(3.0) - stats.norm(0, np.sqrt(2)).logpdf(3.0))
+    assert estimate.log_stderr[1] == pytest.approx(np.linalg.norm(weights * (ratios - 1)), rel=1e-2)
+
+
+def test_columns_lists_and_integers_are_cleaned(key):
+    table = pd.DataFrame({"k": np.arange(100), "big": np.arange(100) * 10**10})
+    draws = WeightedDraws({"k": table["k"], "big": table["big"]}, [0] * 100)
+    assert draws.points["k"].dtype == jnp.int32
+    assert draws.expectation().value["big"] == pytest.approx(49.5e10)
+    np.testing.assert_array_equal(draws.resample(key)["k"], np.arange(100))
+
+
+def test_a_list_of_distributions_gives_a_list_of_parts(key):
+    draws = jaxis.sample(key, [jaxis.Gaussian(0.0), jaxis.Uniform(0, 1)], n=100)
+    assert [part.shape for part in draws.points] == [(100,), (100,)]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: WeightedDraws(np.zeros((2, 5)), np.zeros(5)), "draws on the first axis"),
+        (lambda: WeightedDraws({"a": [1, 2], "b": [1]}), "equally many"),
+        (lambda: WeightedDraws([1, 2]).quantile(95), "between 0 and 1"),
+        (lambda: WeightedDraws([1, 2]).predictive(lambda x, y: x * y, 1.0), "first axis"),
+        (lambda: WeightedDraws([1, 2]).predictive(lambda x, y: x * y, np.ones((3, 2))), "Sum over"),
+    ],
+)
+def test_bad_input_is_refused(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_arviz_gets_the_resampled_posterior(key):
+    x = stats.norm(0, 2).ppf(GRID)
+    log_weights = stats.norm(1).logpdf(x) - stats.norm(0, 2).logpdf(x)
+    draws = WeightedDraws({"mean": x, "pair": np.stack([x, -x], 1)}, log_weights)
+    posterior = draws.to_arviz(key, 1000, dims={"pair": ["side"]}).posterior
+    assert posterior["pair"].dims == ("chain", "draw", "side")
+    np.testing.assert_allclose(posterior["pair"].mean(("chain", "draw")), [1, -1], atol=0.01)
