@@ -133,6 +133,22 @@ def test_multivariate_normals_are_linear_in_the_noise(make, covariance):
     assert distribution.traits.everywhere
 
 
+@pytest.mark.parametrize(
+    ("make", "covariance"),
+    [
+        (lambda: nd.GaussianRandomWalk(2.0, 2), [[4, 4], [4, 8]]),
+        (
+            lambda: nd.MatrixNormal(jnp.zeros((2, 2)), ROOT, np.sqrt(DIAGONAL)),
+            np.kron(ROOT @ ROOT.T, DIAGONAL),
+        ),
+    ],
+)
+def test_structured_normals_have_their_covariance(make, covariance):
+    distribution = read(make())
+    root = jax.jacfwd(lambda z: distribution.transform(Noise(z, z)).ravel())(jnp.zeros(len(covariance)))
+    np.testing.assert_allclose(root @ root.T, covariance, atol=1e-5)
+
+
 def test_repeats_of_a_batch_keep_their_own_parameters(key):
     distribution = read(tfd.Sample(tfd.Uniform([0.0, 10.0], [1.0, 11.0]), 3))
     draws = distribution.sample(key, 2000)

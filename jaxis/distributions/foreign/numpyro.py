@@ -92,6 +92,18 @@ def _colour(d: Any) -> Any:
     return lambda z: d.loc + jnp.einsum("...ij,...j->...i", d.scale_tril, z, precision="highest")
 
 
+def _matrix_normal(d: Any, slot: Slot) -> Law:
+    def colour(z: Array) -> Array:
+        rows, columns = d.scale_tril_row, d.scale_tril_column
+        return d.loc + jnp.einsum("...ij,...jk,...lk->...il", rows, z, columns, precision="highest")
+
+    return families.multivariate_normal(slot, colour)
+
+
+def _random_walk(d: Any, slot: Slot) -> Law:
+    return families.multivariate_normal(slot, lambda z: jnp.expand_dims(d.scale, -1) * jnp.cumsum(z, axis=-1))
+
+
 def _categorical(d: Any, slot: Slot, name: str) -> Law:
     return families.categorical(slot, lambda: d.logits, jnp.shape(getattr(d, name))[-1])
 
@@ -117,6 +129,7 @@ _FAMILIES: dict[str, Reader] = {
         s.read(d.base_dist), s, jnp.abs, jnp.abs, False, False, POSITIVE
     ),
     "Gamma": lambda d, s: families.gamma(s, d.concentration, d.rate),
+    "GaussianRandomWalk": _random_walk,
     "Gumbel": lambda d, s: families.shifted(s, quantiles.gumbel, d.loc, d.scale),
     "HalfCauchy": lambda d, s: families.half_line(s, quantiles.half_cauchy, d.scale),
     "HalfNormal": lambda d, s: families.half_line(s, quantiles.half_normal, d.scale),
@@ -129,6 +142,7 @@ _FAMILIES: dict[str, Reader] = {
     "LogNormal": lambda d, s: families.log_normal(s, d.loc, d.scale),
     "LowRankMultivariateNormal": lambda d, s: families.multivariate_normal(s, _colour(d)),
     "MaskedDistribution": lambda d, s: Law(UNKNOWN),
+    "MatrixNormal": _matrix_normal,
     "MixtureBase": _mixture,
     "MultivariateNormal": lambda d, s: families.multivariate_normal(s, _colour(d)),
     "MultivariateStudentT": lambda d, s: families.multivariate_t(s, d.df, _colour(d)),
