@@ -27,9 +27,35 @@ class Fault(enum.IntFlag):
     LOW_ESS = enum.auto()
     HEAVY_TAIL = enum.auto()
     DOMINATED = enum.auto()
+    UNDEFINED = enum.auto()
+    EXTINCT = enum.auto()
+    COLLAPSED = enum.auto()
+    NOISY = enum.auto()
+    UNMIXED = enum.auto()
 
 
 EXPLANATIONS = {
+    Fault.UNDEFINED: (
+        "a particle's weight is NaN or infinite",
+        "Check the model's parameters, and that its log densities are finite or -inf. If an observation is "
+        "partly missing, give its parts as a dict or tuple of distributions.",
+    ),
+    Fault.EXTINCT: (
+        "every particle died",
+        "The data are impossible at all the particles. Check the data and the model, or raise n.",
+    ),
+    Fault.COLLAPSED: (
+        "the weight fell on a few particles",
+        "Raise n or resample_below, guide the particles with a proposal, or look there for an outlier.",
+    ),
+    Fault.NOISY: (
+        "the error of the log likelihood is above 1, so its bias is not small",
+        "Raise n, or guide the particles with a proposal.",
+    ),
+    Fault.UNMIXED: (
+        "the annealing was too fast for its particles to follow",
+        "Raise n, or reparametrise the model so that its posterior is closer to a Gaussian.",
+    ),
     Fault.NOT_FINITE: (
         "a value or a weight is NaN or infinite",
         "Make f and the densities finite wherever the target has mass, and check the distributions' parameters.",
