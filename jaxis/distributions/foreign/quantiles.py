@@ -4,6 +4,7 @@ Each is jitted, so that staging it on every call costs one step.
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,9 @@ from jax.scipy import special
 from jaxtyping import Array
 
 from jaxis.distributions.chi_square import _solve, log_chi_square_ratio
+
+# From JAX 0.12 on, `inline=True` leaves the call in the trace.
+_WHILE_TRACING: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
 
 
 @jax.jit
@@ -70,7 +74,7 @@ def truncated_normal(tail: Array, loc: Array, scale: Array, low: Array, high: Ar
     return jnp.where(mass > 0, loc + scale * z, jnp.nan)
 
 
-@jax.jit(static_argnames="tabulate", inline=True)
+@jax.jit(static_argnames="tabulate", inline=_WHILE_TRACING)
 def log_gamma(normal: Array, shape: Array, tabulate: bool) -> Array:
     """The log of a standard gamma variate. Inlined, so that the engine makes the table outside its loop."""
     shape = shape.astype(normal.dtype)
