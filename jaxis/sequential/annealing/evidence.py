@@ -1,0 +1,177 @@
+"""The evidence of a model in many dimensions."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxis.distributions.base import Point, Scalar
+from jaxis.engine.posing import pose
+from jaxis.engine.problem import Problem
+from jaxis.estimators.reweight import record_draws
+from jaxis.estimators.weighted_draws import WeightedDraws
+from jaxis.inputs import as_count, as_key, concrete, require
+from jaxis.points.counter import Seed, seed_from_key, substream
+from jaxis.sequential.annealing.budget import split_budget
+from jaxis.sequential.annealing.fitting import fit_gaussian, shortcut
+from jaxis.sequential.annealing.moves import stage_kernel
+from jaxis.sequential.annealing.path import Path, diagonal, evaluator
+from jaxis.sequential.annealing.target import Target
+from jaxis.sequential.annealing.tempering import Run, Settings, temper
+from jaxis.sequential.derivatives import derivative_only, on_demand
+from jaxis.sequential.population import Weights, as_fraction, each, family_weights
+from jaxis.weights.conclusion import conclude
+from jaxis.weights.estimate import Estimate, announce
+from jaxis.weights.moments import as_digits
+from jaxis.weights.verdict import MIN_DRAWS, Fault, flag
+
+# By Markov's inequality, an unbiased pilot exceeds the truth by this much in under 1% of runs.
+_LOST_EVIDENCE = 5.0
+
+
+class Annealed(Estimate):
+    """The evidence, with the particles that gave it."""
+
+    posterior: WeightedDraws = eqx.field(kw_only=True)
+    """Particles that share an ancestor are correlated, so error bars from these draws may be too small."""
+    temperatures: Float[Array, " stages"] = eqx.field(kw_only=True)
+    """The powers of the likelihood by which the pilot run left the prior: zero first, and padded with ones."""
+
+    __repr__ = Estimate.__repr__
+
+
+def anneal(
+    key: PRNGKeyArray,
+    log_likelihood: Callable[[Any], Any],
+    prior: Any,
+    *,
+    n: int | float,
+    posterior: bool = False,
+    particles: int | float | None = None,
+    ess: float = 0.5,
+    resample_below: float = 0.5,
+    use_gradient: bool = True,
+    kernel: Callable[..., Any] | None = None,
+    kernel_cost: int | None = None,
+) -> Any:
+    """The integral of exp(log_likelihood) against the prior, from `n` evaluations. Read `.log_value`.
+
+    A pilot anneals from the prior to the posterior, in stages that each keep the fraction `ess` of the effective
+    sample size. The estimate comes from a second run, which starts from a Gaussian that covers the pilot's
+    particles. With `resample_below=0` that run is annealed importance sampling. With `posterior` the result is an
+    `Annealed`, which holds the last particles.
+
+    The moves use the gradient where there is one. `kernel(log_density)` may return a BlackJAX sampler to use
+    instead, for a density that is roughly standard normal; `kernel_cost` is what its `init` and one `step` spend.
+
+    >>> prior = jaxis.Gaussian(jnp.zeros(30))
+    >>> estimate = anneal(key, lambda x: -49.5 * jnp.sum(x**2), prior, n=1e5).check()
+    >>> round(float(estimate.log_value), 1)
+    -69.1
+    """
+    require(log_likelihood is not None, "log_likelihood must be a function of one point, but is None.")
+    require(prior is not None, "anneal starts from draws of the prior, but it is None. Give a distribution.")
+    require(
+        (kernel is None) == (kernel_cost is None),
+        "Give kernel and kernel_cost together. The cost is the evaluations of its init and one step, counting a "
+        "gradient as 3.",
+    )
+    target = Target(
+        pose(None, prior, None, log_factor=log_likelihood, names=("f", "prior", "log_likelihood"))
+    )
+    key, dtype, fraction = as_key(key), target.example.dtype, as_fraction(ess, "ess")
+    require((concrete(fraction) > 0) & (concrete(fraction) < 1), "ess must lie between 0 and 1, such as 0.5.")
+    use_gradient = bool(use_gradient) and target.has_gradient()
+    budget = split_budget(
+        as_count(n),
+        target.example.size,
+        None if particles is None else as_count(particles, "particles"),
+        use_gradient,
+        0 if kernel_cost is None else as_count(kernel_cost, "kernel_cost"),
+    )
+    staged = None
+    if kernel is not None:
+        path = jax.eval_shape(lambda key: _from_prior(target, seed_from_key(key), budget.dense), key)
+        staged = stage_kernel(kernel, target, path)
+    threshold = as_fraction(resample_below, "resample_below")
+    settings = Settings(fraction.astype(dtype), threshold.astype(dtype), staged, budget, use_gradient)
+    estimate, points, log_weights, temperatures = _anneal(key, target, settings)
+    if posterior:
+        draws = WeightedDraws(points, log_weights)
+        estimate = Annealed(**vars(estimate), posterior=draws, temperatures=temperatures)
+    return announce(estimate, stacklevel=2)
+
+
+def _from_prior(target: Target, seed: Seed, dense: bool) -> Path:
+    center, scale = target.spread(seed)
+    return Path.laid(center, diagonal(scale, dense), jnp.ones_like(scale))
+
+
+@jax.jit
+def _anneal(key: PRNGKeyArray, target: Target, settings: Settings) -> tuple[Estimate, Point, Weights, Array]:
+    seed, frozen = seed_from_key(key), jax.lax.stop_gradient(target)
+    pilot, main = _two_runs(frozen, jax.lax.stop_gradient(settings), seed)
+    points = each(frozen.point, main.path.locate(main.walkers.site.position))
+    points, scores = _follow(target.problem, points)
+    log_weights = main.log_weights + scores.astype(main.log_weights.dtype)
+    return (
+        _conclude(pilot, main, log_weights, settings.budget.spent, seed),
+        points,
+        log_weights,
+        pilot.stage_ends,
+    )
+
+
+def _two_runs(target: Target, settings: Settings, seed: Seed) -> tuple[Run, Run]:
+    """The pilot and the main run, as two turns of one loop so that they are compiled once."""
+    evaluate, budget = evaluator(target, settings.use_gradient), settings.budget
+
+    def one(start: tuple[Path, Scalar, Scalar], index: Array) -> tuple[tuple[Path, Scalar, Scalar], Run]:
+        run = temper(evaluate, settings, *start, substream(seed, "runs") + index, index == 0)
+
+        def fitted() -> tuple[Path, Scalar, Scalar]:
+            fit = fit_gaussian(run.scatter, budget.particles * budget.settling, settings.use_gradient)
+            return shortcut(run.path, run.scatter, fit, settings.use_gradient), run.step, run.log_evidence
+
+        return jax.lax.cond((index == 0) & jnp.isfinite(run.log_evidence), fitted, lambda: start), run
+
+    path = _from_prior(target, seed, budget.dense)
+    start = path, jnp.full_like(path.constant, 0.5), jnp.zeros_like(path.constant)
+    runs = jax.lax.scan(one, start, jnp.arange(2, dtype=jnp.uint32))[1]
+    return jax.tree.map(lambda leaf: leaf[0], runs), jax.tree.map(lambda leaf: leaf[1], runs)
+
+
+@on_demand
+def _follow(problem: Problem, points: Point, differentiable: bool) -> tuple[Point, Weights]:
+    """Fisher's identity: the evidence changes as the posterior mean of the change in prior times likelihood."""
+    if not differentiable:
+        return points, jnp.zeros(len(jax.tree.leaves(points)[0]), float)
+
+    def one(x: Point) -> tuple[Point, Scalar]:
+        x, log_jacobian = problem.target.follow(x, jax.lax.stop_gradient(problem.target))
+        return x, derivative_only(problem.log_measure(x) + log_jacobian).astype(float)
+
+    return each(one, points)
+
+
+def _conclude(pilot: Run, main: Run, log_weights: Weights, spent: int, seed: Seed) -> Estimate:
+    """The families of the first particles count as independent draws (Chan and Lai 2013)."""
+    log_evidence = pilot.log_evidence + main.log_evidence
+    finite, n = jnp.isfinite(log_evidence), len(log_weights)
+    families = jnp.log(family_weights(jnp.exp(main.log_weights + math.log(n)), main.founders))
+    record = record_draws(jnp.where(finite, families, log_evidence), None, False)
+    shift = jnp.where(finite, log_evidence, 0) + derivative_only(jax.nn.logsumexp(log_weights))
+    scale = record.moments.scale
+    scale = scale._replace(weight_shift=scale.weight_shift + shift, shift=scale.shift + shift)
+    record = eqx.tree_at(lambda record: record.moments.scale, record, scale)
+    estimate = conclude(dataclasses.replace(record, spent=as_digits(spent), seeds=seed[None]))
+    unmixed = ~estimate.reliable | (estimate.ess < MIN_DRAWS) | (main.log_evidence < -_LOST_EVIDENCE)
+    faults = estimate.faults | flag(Fault.UNMIXED, finite & unmixed & (n >= MIN_DRAWS))
+    faults |= flag(Fault.EXTINCT, log_evidence == -jnp.inf) | flag(Fault.UNDEFINED, ~(log_evidence < jnp.inf))
+    record = dataclasses.replace(estimate.record, faults=faults)
+    return dataclasses.replace(estimate, faults=faults, reliable=jnp.all(faults == 0), record=record)
