@@ -18,3 +18,5 @@ from jaxis.estimators.gradient import gradient
 from jaxis.staging.black_box import black_box
 from jaxis.weights.resampling import resample
 from jaxis.weights.smoothing import psis
+from jaxis.adaptive.fit import Fit, fit
+from jaxis.estimators.probability import probability

@@ -61,6 +61,15 @@ def as_float_array(x: Any, name: str) -> Float[Array, "..."]:
     return jnp.asarray(array, dtype)
 
 
+def as_parameters(tree: Any, name: str) -> Any:
+    """A pytree of float arrays. A list of numbers is one array."""
+
+    def is_numbers(node: Any) -> bool:
+        return isinstance(node, list) and bool(node) and np.isscalar(node[0])
+
+    return jax.tree.map(lambda leaf: as_float_array(leaf, name), tree, is_leaf=is_numbers)
+
+
 def checked(value: Array, condition: ArrayLike, message: str) -> Array:
     """The value, refused if the condition fails. When traced it turns to NaN, which flags the estimate."""
     require(condition, message)

@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxis.inputs import as_key
@@ -16,6 +17,8 @@ from jaxis.points.noise import Noise, random_noise
 
 Point = PyTree[Array]
 Scalar = Float[Array, ""]
+
+_NEWTON_STEPS = 40
 
 
 class Traits(eqx.Module):
@@ -76,6 +79,26 @@ class Distribution(eqx.Module):
         drawn = frozen.transform(noise)
         x, log_jacobian = self.follow(drawn, frozen)
         return x, self.log_density(x) + log_jacobian - frozen.log_density(drawn)
+
+    def to_normal(self, x: Point) -> Float[Array, " noise_size"]:
+        """The standard normal noise that gives this point, by Newton's method unless a family knows better."""
+        goal = ravel_pytree(x)[0]
+        if goal.size != self.noise_size or self.traits.discrete:
+            raise TypeError(
+                f"An automatic proposal built on a {type(self).__name__} can be sampled and used as a proposal, "
+                "but has no log_prob, since many noises give the same point. For a density, use jaxis.fit."
+            )
+
+        def miss(z: Array) -> Array:
+            return ravel_pytree(self.transform(Noise.from_normal(z)))[0] - goal
+
+        def newton(_: int, z: Array) -> Array:
+            step = jnp.nan_to_num(jnp.linalg.solve(jax.jacfwd(miss)(z), miss(z)))
+            return z - step / jnp.maximum(jnp.max(jnp.abs(step)), 1)
+
+        return jax.lax.fori_loop(
+            0, _NEWTON_STEPS, newton, jnp.zeros(self.noise_size, self.noise.normal.dtype)
+        )
 
     @property
     def noise(self) -> Noise:

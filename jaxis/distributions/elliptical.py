@@ -69,14 +69,15 @@ class Elliptical(Distribution):
         z = z.astype(self.mean.dtype).reshape(self.mean.shape)
         return self.mean + (matmul(z, self.scale.T) if self.full else self.scale * z)
 
-    def _squared_distance(self, x: Array) -> Scalar:
+    def whiten(self, x: Array) -> Float[Array, " d"]:
+        """The inverse of `color`."""
+        if not self.full:
+            return ((x - self.mean) * (1 / self.scale)).ravel()
         # Inverting once, outside the loop, leaves a product that is several times faster than a solve.
-        if self.full:
-            inverse = linalg.solve_triangular(
-                self.scale, jnp.eye(len(self.mean), dtype=self.scale.dtype), lower=True
-            )
-            return jnp.sum(matmul(x - self.mean, inverse.T) ** 2)
-        return jnp.sum(((x - self.mean) * (1 / self.scale)) ** 2)
+        inverse = linalg.solve_triangular(
+            self.scale, jnp.eye(len(self.mean), dtype=self.scale.dtype), lower=True
+        )
+        return matmul(x - self.mean, inverse.T)
 
     def _log_volume(self) -> Scalar:
         return jnp.sum(jnp.log(jnp.diagonal(self.scale) if self.full else self.scale))
@@ -97,12 +98,15 @@ class Gaussian(Elliptical):
         return self.mean.size
 
     def log_density(self, x: Array) -> Scalar:
-        return -0.5 * self._squared_distance(x) - (
+        return -0.5 * jnp.sum(self.whiten(x) ** 2) - (
             self._log_volume() + self.mean.size / 2 * math.log(2 * math.pi)
         )
 
     def transform(self, noise: Noise) -> Array:
         return self.color(noise.normal)
+
+    def to_normal(self, x: Array) -> Array:
+        return self.whiten(x)
 
 
 class StudentT(Elliptical):
@@ -130,7 +134,7 @@ class StudentT(Elliptical):
     def log_density(self, x: Array) -> Scalar:
         size = self.mean.size
         constant = log_t_normalizer(self.df, size) - self._log_volume()
-        return constant - (self.df + size) / 2 * jnp.log1p(self._squared_distance(x) / self.df)
+        return constant - (self.df + size) / 2 * jnp.log1p(jnp.sum(self.whiten(x) ** 2) / self.df)
 
     def transform(self, noise: Noise) -> Array:
         log_ratio = log_chi_square_ratio(self.df, noise.normal[-1].astype(self.df.dtype))

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax
-from jaxtyping import PyTree
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
 
 from jaxis.distributions.base import Distribution, Point, Scalar, Traits
 from jaxis.points.noise import Noise
@@ -36,6 +37,9 @@ class Product(Distribution):
 
     def transform(self, noise: Noise) -> Point:
         return self.join(self._each(lambda member, part: member.transform(part), self._split_noise(noise)))
+
+    def to_normal(self, x: Point) -> Array:
+        return jnp.concatenate(self._each(lambda member, part: member.to_normal(part), self.split(x)))
 
     def follow(self, x: Point, frozen: Self) -> tuple[Point, Scalar | float]:
         return self._gather(

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from jax.scipy import special
 from jaxtyping import Array, Float
 
 from jaxis.distributions.base import Distribution, Scalar, Traits, like
@@ -13,9 +14,13 @@ from jaxis.points.noise import Noise
 
 Bounds = tuple[Float[Array, "..."], Float[Array, "..."]]
 
+_CAUCHY_SCALE = 4.0
+# Keeps a squared distance finite in float32.
+_LEAST_TAIL = 1e-17
+
 
 class Box(Distribution):
-    """Uniform between finite bounds. Toward an infinite bound its density falls as 1 / (1 + distance)²."""
+    """Uniform between finite bounds. Toward an infinite bound it is a Cauchy distribution."""
 
     low: Float[Array, "..."]
     high: Float[Array, "..."]
@@ -39,19 +44,41 @@ class Box(Distribution):
 
     def log_density(self, x: Array) -> Scalar:
         has_low, has_high, low, high = _faces((self.low, self.high))
-        distance = jnp.abs(x - jnp.where(has_low, low, high))
-        unbounded = -2 * jnp.log1p(distance) - jnp.where(has_low | has_high, 0, math.log(2))
+        distance = (x - jnp.where(has_low, low, high)) / _CAUCHY_SCALE
+        cauchy = -jnp.log1p(distance**2) - jnp.log(
+            jnp.where(has_low | has_high, 0.5, 1) * math.pi * _CAUCHY_SCALE
+        )
         width = jnp.where(has_low & has_high, high - low, 1)
-        return self._inside(x, jnp.sum(jnp.where(has_low & has_high, -jnp.log(width), unbounded)))
+        return self._inside(x, jnp.sum(jnp.where(has_low & has_high, -jnp.log(width), cauchy)))
 
     def transform(self, noise: Noise) -> Array:
         has_low, has_high, low, high = _faces((self.low, self.high))
         tail = self._tail(noise)
-        below, above = jnp.where(tail > 0, tail, 1 + tail), jnp.where(tail > 0, 1 - tail, -tail)
-        one_sided = jnp.where(has_low, low + below / above, high - above / below)
-        unbounded = jnp.where(has_low | has_high, one_sided, (below - above) / (2 * jnp.abs(tail)))
+        slope = jnp.tan(
+            jnp.where(has_low | has_high, 0.5, 1) * math.pi * jnp.maximum(jnp.abs(tail), _LEAST_TAIL)
+        )
+        toward_face = jnp.where(tail > 0, has_low, has_high)
+        distance = _CAUCHY_SCALE * jnp.where(toward_face, slope, 1 / slope)
+        upward = has_low | ~has_high & (tail < 0)
+        unbounded = jnp.where(has_low, low, high) + jnp.where(upward, distance, -distance)
         x = jnp.where(has_low & has_high, _between(low, high, tail), unbounded)
         return x + jnp.where(jnp.isnan(self.high), jnp.nan, 0)
+
+    def to_normal(self, x: Array) -> Array:
+        has_low, has_high, low, high = _faces((self.low, self.high))
+        offset = (x - jnp.where(has_low, low, high)) / _CAUCHY_SCALE
+        outward = jnp.where(has_low | has_high, 2, 1) / math.pi
+
+        def mass(side: int, bounded: Array, distance: Array) -> Array:
+            """The probability from x to one end."""
+            cauchy = jnp.where(bounded, jnp.arctan(jnp.abs(offset)), jnp.arctan2(1, side * offset)) * outward
+            return jnp.where(
+                has_low & has_high, distance / jnp.where(has_low & has_high, high - low, 1), cauchy
+            )
+
+        below, above = mass(-1, has_low, x - low), mass(1, has_high, high - x)
+        size = special.ndtri(jnp.maximum(jnp.minimum(below, above), jnp.finfo(below.dtype).tiny))
+        return jnp.where(below < above, size, -size).ravel()
 
     def follow(self, x: Array, frozen: Self) -> tuple[Array, Scalar]:
         return follow_bounds(x, (frozen.low, frozen.high), (self.low, self.high))

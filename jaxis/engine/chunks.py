@@ -1,14 +1,17 @@
 """The noise, the draws and the terms of one chunk."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from jaxis.distributions.base import Point
 from jaxis.engine.plan import Plan
 from jaxis.engine.problem import Draw, Problem
 from jaxis.points.counter import Seed
-from jaxis.points.designs import DESIGNS
+from jaxis.points.designs import DESIGNS, net
 from jaxis.points.noise import Noise
 from jaxis.staging.batching import batched
 from jaxis.weights.terms import Terms
@@ -16,7 +19,8 @@ from jaxis.weights.terms import Terms
 
 def chunk_noise(problem: Problem, plan: Plan, seed: Seed, index: Int[Array, ""] | int) -> Noise:
     noise = problem.source.noise.normal
-    return DESIGNS[plan.points](seed, index, plan.size, plan.replicates, noise.shape[0], noise.dtype)
+    design = functools.partial(net, plan.draws) if plan.points == "net" else DESIGNS[plan.points]
+    return design(seed, index, plan.size, plan.replicates, noise.shape[0], noise.dtype)
 
 
 def chunk_count(plan: Plan, index: Int[Array, ""] | int) -> Int[Array, ""] | None:
@@ -31,14 +35,16 @@ def drawer(problem: Problem, frozen: Problem | None = None) -> Callable[[Noise],
     return batched(draw, problem.source.noise)
 
 
-def evaluator(problem: Problem) -> Callable[[Draw, Array | None], Terms]:
-    """A function from a chunk's draws and count to its terms."""
+def evaluator(
+    problem: Problem, values: Callable[[Point], Any] | None = None
+) -> Callable[[Draw, Array | None], Terms]:
+    """A function from a chunk's draws and count to its terms. `values` overrides the problem's."""
     point = problem.source.point
-    values = batched(problem.values, point, out_axis=-1)
+    outputs = batched(values or problem.values, point, out_axis=-1)
     controls = problem.controls and (batched(problem.controls[0], point, out_axis=-1), problem.controls[1])
 
     def evaluate(draws: Draw, count: Array | None) -> Terms:
-        rows = problem.outputs.rows(values(draws.point), draws.log_weight)
+        rows = problem.outputs.rows(outputs(draws.point), draws.log_weight)
         log_weights = None if draws.log_weight is None else draws.log_weight.astype(rows.dtype)
         known = controls and (controls[0](draws.point).astype(rows.dtype), controls[1].astype(rows.dtype))
         return Terms(rows, log_weights, count, known)

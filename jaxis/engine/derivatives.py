@@ -6,6 +6,7 @@ memory per chunk, and whose mean has the right derivatives of every order.
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,7 +14,8 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
-from jaxis.engine.chunks import chunk_noise, drawer, evaluator, chunk_count
+from jaxis.engine.boundary import soft_indicator
+from jaxis.engine.chunks import chunk_count, chunk_noise, drawer, evaluator
 from jaxis.engine.jumps import refuse_moving_jumps
 from jaxis.engine.loop import fold
 from jaxis.engine.plan import Plan
@@ -22,7 +24,7 @@ from jaxis.points.counter import Seed
 from jaxis.points.noise import Noise
 from jaxis.weights.moments import Moments, Sums, residuals, sum_terms
 from jaxis.weights.regression import controlled, without_fit
-from jaxis.weights.terms import Shifted, ratio, shifted
+from jaxis.weights.terms import Shifted, Terms, ratio, shifted
 
 
 def with_derivatives(problem: Problem, plan: Plan, seed: Seed, moments: Moments) -> Moments:
@@ -47,10 +49,13 @@ def _change_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple[Sums, Sums
         return structure.unflatten([parameters.get(i, leaf) for i, leaf in enumerate(leaves)])
 
     parameters = {i: leaves[i] for i in moving}
-    guard = refuse_moving_jumps(rebuild, parameters, frozen, seed)
-    slope = jax.jvp(lambda p: _surrogate(rebuild(p), frozen, plan, seed, moments), (parameters,), (moving,))[
-        1
-    ]
+    guard, values_move = refuse_moving_jumps(rebuild, parameters, frozen, seed)
+    boundary_moves = problem.event and values_move
+
+    def surrogate(parameters: dict[int, Any]) -> Sums:
+        return _surrogate(rebuild(parameters), frozen, plan, seed, moments, boundary_moves)
+
+    slope = jax.jvp(surrogate, (parameters,), (moving,))[1]
     if guard is not None:
         # The guard must be part of every parameter's derivative, or the compiler drops it.
         zero = guard * sum(jnp.sum(jnp.real(tangent)) for tangent in moving.values())
@@ -61,9 +66,15 @@ def _change_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple[Sums, Sums
 _change.defjvp(_change_jvp, symbolic_zeros=True)
 
 
-def _surrogate(problem: Problem, frozen: Problem, plan: Plan, seed: Seed, moments: Moments) -> Sums:
+def _surrogate(
+    problem: Problem, frozen: Problem, plan: Plan, seed: Seed, moments: Moments, boundary_moves: bool
+) -> Sums:
     """Sums that have the right derivatives, whatever their values."""
-    draw, probe, evaluate = drawer(problem, frozen), drawer(frozen, frozen), evaluator(problem)
+    draw, probe, evaluate = (
+        drawer(problem, frozen),
+        drawer(frozen, frozen),
+        _evaluator(problem, frozen, plan, seed, boundary_moves),
+    )
     normalize, scale, center = problem.self_normalize, moments.scale, moments.center
     baseline = _baseline_is_unbiased(problem, moments)
 
@@ -104,6 +115,15 @@ def _surrogate(problem: Problem, frozen: Problem, plan: Plan, seed: Seed, moment
 
     sums = fold(part, lambda a, b: jax.tree.map(jnp.add, a, b), nothing, plan.chunks)
     return _shaped_like(sums, moments)
+
+
+def _evaluator(
+    problem: Problem, frozen: Problem, plan: Plan, seed: Seed, boundary_moves: bool
+) -> Callable[[Draw, Array | None], Terms]:
+    if problem.f is None or not boundary_moves:
+        return evaluator(problem)
+    pilot = drawer(frozen)(chunk_noise(frozen, plan, seed, 0))
+    return evaluator(problem, soft_indicator(problem.f, frozen, pilot, plan.draws))
 
 
 def _baseline_is_unbiased(problem: Problem, moments: Moments) -> Array | None:

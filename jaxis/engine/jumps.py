@@ -33,10 +33,11 @@ Parameters = dict[int, Any]
 
 def refuse_moving_jumps(
     rebuild: Callable[[Parameters], Problem], parameters: Parameters, frozen: Problem, seed: Seed
-) -> Array | None:
-    """None if there can be no moving jump, or else a zero whose computation raises if the search finds one.
+) -> tuple[Array | None, bool]:
+    """A guard, and whether f's first output moves with both the parameters and a continuous point.
 
-    A jump that the trace alone proves raises at once. `rebuild` makes the problem from the parameters.
+    The guard is None if there can be no moving jump, or else a zero whose computation raises if the search
+    finds one. A jump that the trace alone proves raises at once. `rebuild` makes the problem from the parameters.
     """
     source, noise = frozen.source, frozen.source.noise.normal
     parameters = jax.lax.stop_gradient(parameters)
@@ -54,7 +55,7 @@ def refuse_moving_jumps(
             x = problem.target.follow(x, frozen.target)[0]
         edges_matter = not (problem.target.traits.known_edges or problem.moves_draws)
         log_densities = [problem.target.log_density(x)] if edges_matter else []
-        return problem.values(x), log_densities + (
+        return problem.values(x) if problem.f is None else problem.f(x), log_densities + (
             [] if problem.log_factor is None else [problem.log_factor(x)]
         )
 
@@ -67,13 +68,14 @@ def refuse_moving_jumps(
 
     marks = (jax.tree.map(lambda _: Depends.PARAMETER, parameters), jax.tree.map(mark, source.point))
     outputs = dependence(integrand, (parameters, source.point), marks)
+    moves = Depends.PARAMETER | Depends.SLOPE in outputs[0]
     suspects = [output for output in outputs if Depends.MOVING_STEP in output]
     if not suspects:
-        return None
+        return None, moves
     if any(Depends.SLOPE not in output for output in suspects):
         raise ValueError(_MESSAGE)
-    found = _search(integrand, parameters, jax.vmap(source.transform)(noises))
-    return eqx.error_if(jnp.zeros(()), found, _MESSAGE)
+    found = _search(integrand, parameters, jax.vmap(frozen.sampled.transform)(noises))
+    return eqx.error_if(jnp.zeros(()), found, _MESSAGE), moves
 
 
 def _search(

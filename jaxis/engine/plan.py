@@ -55,11 +55,18 @@ def make_plan(problem: Problem, n: int, points: str, scout: bool = True) -> Plan
     """Spend at most n evaluations, and all of them unless the points come in fixed numbers."""
     if n > MAX_DRAWS:
         raise ValueError(f"n = {n:.3g} is above the limit of {MAX_DRAWS:.0e}. Use a better proposal instead.")
-    most, calls_host = _largest_chunk(problem)
-    scouts = min(n // _DRAWS_PER_SCOUT, _MOST_SCOUTS, most) if scout and problem.proposal is not None else 0
+    most, calls_host = largest_chunk(problem)
+    scouts = (
+        min(n // _DRAWS_PER_SCOUT, _MOST_SCOUTS, most)
+        if scout and problem.sampled is not problem.target
+        else 0
+    )
     draws = n - scouts
-    if points == "sobol":
-        return dataclasses.replace(_sobol_plan(draws, most), scouts=scouts)
+    if points in ("sobol", "net"):
+        plan = _sobol_plan(draws, most)
+        return dataclasses.replace(
+            plan, points=points if plan.draws <= sobol.MAX_POINTS else "sobol", scouts=scouts
+        )
     # Each replicate gets whole pairs, and enough points to spread over the strata.
     replicates = 1 if points == "iid" else min(_GROUPED_REPLICATES, math.isqrt(draws // 2), most // 2)
     points, block = (points, 2 * replicates) if replicates > 1 else ("iid", 1)
@@ -74,7 +81,7 @@ def make_plan(problem: Problem, n: int, points: str, scout: bool = True) -> Plan
     return Plan(points, draws, -(-size // granule) * granule, max(replicates, 1), scouts)
 
 
-def _largest_chunk(problem: Problem) -> tuple[int, bool]:
+def largest_chunk(problem: Problem) -> tuple[int, bool]:
     """The most draws that a chunk should hold, and whether evaluating them calls back to Python."""
 
     def evaluate(noise: Noise) -> Any:

@@ -1,5 +1,6 @@
 """From a user's functions and distributions to a `Problem`."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -35,21 +36,22 @@ def pose(
             f"{target_name} is a bare log density, which cannot be sampled. Give a distribution to draw from.",
         )
         target, log_factor, factor_name, self_normalize = None, target, target_name, True
-    if target is None:
-        target, proposal, lebesgue = as_distribution(proposal, "proposal"), None, True
-    target = as_distribution(target, target_name)
-    if proposal is not None:
-        proposal = as_distribution(proposal, "proposal")
-        _check_match(target, proposal, target_name)
-    point = (target if proposal is None else proposal).point
-    return Problem(
-        target=target,
+    proposal = None if proposal is None else as_distribution(proposal, "proposal")
+    if target is None and proposal is not None:
+        support = Problem(proposal).drawing_from(proposal)
+        problem = Problem(support.source, tilt=support.tilt, lebesgue=True)
+    else:
+        problem = Problem(as_distribution(target, target_name), lebesgue=lebesgue)
+        if proposal is not None:
+            _check_match(problem.target, proposal, target_name)
+            problem = problem.drawing_from(proposal)
+    point = problem.source.point
+    return dataclasses.replace(
+        problem,
         f=None if f is None else stage(f, f_name, point),
         log_factor=None
         if log_factor is None
         else stage_scalar(log_factor, factor_name, point, "log density"),
-        proposal=proposal,
-        lebesgue=lebesgue,
         self_normalize=self_normalize,
     )
 

@@ -1,5 +1,6 @@
 """A question, and how one draw becomes a log weight and a value. No other code forms weights."""
 
+import dataclasses
 from typing import NamedTuple
 
 import equinox as eqx
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from jaxis.distributions.base import Distribution, Point, Scalar
+from jaxis.distributions.tilt import Tilt, Tilted
 from jaxis.points.noise import Noise
 from jaxis.staging.staged import Staged
 from jaxis.weights.outputs import Outputs
@@ -33,9 +35,13 @@ class Problem(eqx.Module):
     """A log likelihood, or a bare log density."""
     proposal: Distribution | None = None
     """None to draw from the target."""
+    tilt: Tilt | None = None
+    """A change to the noise that the draws are made from."""
     controls: tuple[Staged, Float[Array, " controls"]] | None = None
     lebesgue: bool = eqx.field(static=True, default=False)
     """Integrate over the target's support, by volume or by count, instead of against its density."""
+    event: bool = eqx.field(static=True, default=False)
+    """f is a limit state, and the integrand is whether it is negative."""
     self_normalize: bool = eqx.field(static=True, default=False)
     pathwise: bool = eqx.field(static=True, default=False)
 
@@ -44,9 +50,19 @@ class Problem(eqx.Module):
         return self.target if self.proposal is None else self.proposal
 
     @property
+    def sampled(self) -> Distribution:
+        """The distribution of the draws."""
+        return self.source if self.tilt is None else Tilted(self.source, self.tilt)
+
+    def drawing_from(self, proposal: Distribution) -> "Problem":
+        # A tilted distribution is taken apart, since its density is cheap only in terms of its noise.
+        base, tilt = (proposal.base, proposal.tilt) if isinstance(proposal, Tilted) else (proposal, None)
+        return dataclasses.replace(self, proposal=base, tilt=tilt)
+
+    @property
     def outputs(self) -> Outputs:
-        scalar = jax.ShapeDtypeStruct((), self.source.noise.normal.dtype)
-        return Outputs.of(scalar if self.f is None else self.f.output)
+        scalar = jax.ShapeDtypeStruct((), bool if self.event else self.source.noise.normal.dtype)
+        return Outputs.of(scalar if self.f is None or self.event else self.f.output)
 
     @property
     def normalized(self) -> bool:
@@ -59,11 +75,22 @@ class Problem(eqx.Module):
         return self.pathwise and (self.proposal is None or self.target.traits.everywhere)
 
     def values(self, x: Point) -> PyTree[Array]:
-        return jnp.ones((), self.outputs.dtypes[0]) if self.f is None else self.f(x)
+        if self.f is None:
+            return jnp.ones((), self.outputs.dtypes[0])
+        value = self.f(x)
+        return jnp.where(jnp.isnan(value), value, value < 0) if self.event else value
 
     def draw(self, noise: Noise) -> Draw:
+        noise, log_tilt = self.tilted(noise)
         x = self.source.transform(noise)
-        return Draw(x, self.log_weight(x))
+        return Draw(x, add_logs(self.log_weight(x), log_tilt))
+
+    def tilted(self, noise: Noise) -> tuple[Noise, Scalar | None]:
+        """The noise that the source gets, and the log weight that makes up for the change."""
+        if self.tilt is None:
+            return noise, None
+        z = self.tilt.move(noise)
+        return Noise.from_normal(z), self.tilt.log_ratio(z)
 
     def log_weight(self, x: Point) -> Scalar | None:
         if self.proposal is None and not self.lebesgue:
@@ -89,12 +116,20 @@ class Problem(eqx.Module):
         `frozen` is this problem without gradients. By default the point stays where `frozen` drew it, moved
         only to keep up with the target's support, and the density's change goes into the weight.
         """
+        noise, log_tilt = frozen.tilted(noise)
         if self.moves_draws:
             x, log_ratio = self.source.pathwise(noise, frozen.source)
-            log_weight = self.log_weight(x)
             log_ratio = jnp.asarray(log_ratio, noise.normal.dtype)
-            return Draw(x, log_ratio if log_weight is None else log_weight + log_ratio, log_ratio)
+            return Draw(x, add_logs(self.log_weight(x), log_ratio, log_tilt), log_ratio)
         drawn = frozen.source.transform(noise)
         x, log_jacobian = self.target.follow(drawn, frozen.target)
         log_volume = log_jacobian - frozen.source.log_density(drawn)
-        return Draw(x, self.log_measure(x) + log_volume, self.source.log_density(x) + log_volume)
+        return Draw(
+            x, add_logs(self.log_measure(x), log_volume, log_tilt), self.source.log_density(x) + log_volume
+        )
+
+
+def add_logs(*log_weights: Array | None) -> Array | None:
+    """The sum, where None stands for a weight that is always one."""
+    given = [log_weight for log_weight in log_weights if log_weight is not None]
+    return sum(given[1:], given[0]) if given else None

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxis.engine.chunks import chunk_noise, drawer, evaluator, chunk_count
+from jaxis.engine.chunks import chunk_count, chunk_noise, drawer, evaluator
 from jaxis.engine.derivatives import with_derivatives
 from jaxis.engine.loop import fold
 from jaxis.engine.plan import Plan, make_plan
@@ -19,9 +19,14 @@ from jaxis.weights.moments import Moments, as_digits, merge_moments, no_draws, s
 from jaxis.weights.verdict import Fault, flag
 
 
-@functools.partial(jax.jit, static_argnames=("n", "points"))
-def run(problem: Problem, key: PRNGKeyArray, n: int, points: str) -> Estimate:
-    """The estimate from at most n evaluations. Compiled once for each structure of problem."""
+@functools.partial(jax.jit, static_argnames=("n", "points", "spent"))
+def run(
+    problem: Problem, key: PRNGKeyArray, n: int, points: str, spent: int = 0, faults: Array | int = 0
+) -> Estimate:
+    """The estimate from at most n evaluations. Compiled once for each structure of problem.
+
+    `spent` and `faults` are those of the search for a proposal, if there was one.
+    """
     plan, seed = make_plan(problem, n, points), seed_from_key(key)
     frozen = jax.lax.stop_gradient(problem)
     moments = keep_top(stream(frozen, plan, seed), plan.tail_length)
@@ -32,8 +37,8 @@ def run(problem: Problem, key: PRNGKeyArray, n: int, points: str) -> Estimate:
     )
     record = Record(
         moments=with_derivatives(problem, plan, seed, moments),
-        spent=as_digits(plan.draws + plan.scouts),
-        faults=flag(Fault.UNREACHED, missed),
+        spent=as_digits(spent + plan.draws + plan.scouts),
+        faults=jnp.int32(faults) | flag(Fault.UNREACHED, missed),
         seeds=seed[None],
         outputs=problem.outputs,
     )

@@ -5,9 +5,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from jaxis.engine.chunks import evaluator
-from jaxis.engine.problem import Draw, Problem
+from jaxis.engine.problem import Draw, Problem, add_logs
 from jaxis.points.counter import Seed, substream
-from jaxis.points.noise import random_noise
+from jaxis.points.noise import Noise, random_noise
+from jaxis.staging.batching import batched
 from jaxis.weights.conclusion import sampling_variance
 from jaxis.weights.moments import Moments
 
@@ -18,18 +19,20 @@ def misses_mass(problem: Problem, moments: Moments, seed: Seed, count: int) -> B
     A point is out of reach if its term would dwarf all that were seen and alone move the estimate by more
     than its error. Such points must also add up to a part of the integral that is comparable to the error.
     """
-    target, noise = problem.target, problem.target.noise.normal
+    scouted = problem.target if problem.tilt is None else problem.source
+    noise = scouted.noise.normal
 
-    def draw(noise: Array) -> tuple[Draw, Array]:
-        x = jax.tree.map(
-            lambda leaf, like: leaf.astype(like.dtype), target.transform(noise), problem.source.point
-        )  # pyright: ignore[reportArgumentType]
-        log_measure = problem.log_measure(x)
-        return Draw(x, log_measure - problem.source.log_density(x)), log_measure - target.log_density(x)
+    def draw(noise: Noise) -> tuple[Draw, Array]:
+        """A scout with the weight that it would have as a draw, and its own log weight."""
+        x = scouted.transform(noise)
+        x = jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), x, problem.source.point)
+        log_weight = jnp.asarray(add_logs(problem.log_weight(x), jnp.zeros((), noise.normal.dtype)))
+        if problem.tilt is not None:
+            return Draw(x, log_weight + problem.tilt.log_ratio(noise.normal)), log_weight
+        return Draw(x, log_weight), problem.log_measure(x) - scouted.log_density(x)
 
-    draws, log_mass = jax.vmap(draw)(
-        random_noise(substream(seed, "scouts"), 0, count, noise.shape[0], noise.dtype)
-    )
+    noises = random_noise(substream(seed, "scouts"), 0, count, noise.shape[0], noise.dtype)
+    draws, log_mass = batched(draw, scouted.noise)(noises)
     terms = evaluator(problem)(draws, None)
     total = jnp.sum(moments.sums.base)
     error = jnp.sqrt(sampling_variance(moments) + (jnp.finfo(total.dtype).eps * moments.mean) ** 2)
@@ -39,7 +42,8 @@ def misses_mass(problem: Problem, moments: Moments, seed: Seed, count: int) -> B
     values = terms.values
     if problem.self_normalize:
         values = values - (moments.mean * jnp.exp(log_unit + moments.log_unit))[:, None]
-        log_mass = log_mass - jax.nn.logsumexp(log_mass, b=1 / count)
+        seen = jnp.log(moments.sums.weight / moments.draws) + moments.scale.weight_shift
+        log_mass -= jax.nn.logsumexp(log_mass) - jnp.log(count) if problem.tilt is None else seen
     log_size = jnp.log(jnp.abs(values)) - log_unit[:, None]
     beyond = log_size + terms.log_weights - moments.scale.shift[:, None] > jnp.log(reach)[:, None]
     missed = jnp.where(beyond, jnp.exp(log_size + log_mass - moments.log_unit[:, None]), 0)

@@ -1,18 +1,26 @@
 """From the arguments that the verbs share to a `Problem`, and from there to an answer."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypedDict, Unpack
+from typing import Any, TypedDict
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from jaxis.adaptive.auto.adapt import run_adaptively
 from jaxis.distributions.base import Point
+from jaxis.distributions.convert import is_log_density
+from jaxis.distributions.uniform import Box
+from jaxis.distributions.wrapped import with_fast_samplers
+from jaxis.engine.posing import pose
 from jaxis.engine.problem import Problem
 from jaxis.engine.run import run
 from jaxis.inputs import as_choice, as_count, as_float_array, as_key, require
 from jaxis.points.designs import DESIGNS
+from jaxis.staging.interpreter import aval
 from jaxis.staging.staged import stage
 from jaxis.weights.estimate import Estimate, announce
 
@@ -26,29 +34,69 @@ class Options(TypedDict, total=False):
     """"likelihood_ratio", which is right for jumps too, or "pathwise", which is less noisy."""
     controls: Any
     """A pair `(function, known mean)`, or a list of such pairs."""
+    shape: int | tuple[int, ...]
+    """The shape of a point, for an automatic proposal when no distribution or bounds show it."""
 
 
-def answer(key: PRNGKeyArray, problem: Problem, n: Any, **options: Unpack[Options]) -> Estimate:
+def pose_for(
+    f: Callable[[Point], Any] | None,
+    target: Any,
+    proposal: Any,
+    options: Options,
+    log_factor: Callable[[Point], Any] | None = None,
+    **settings: Any,
+) -> Problem:
+    """As `pose`, but the proposal may be "auto". Without a target to draw from, that starts from all of space."""
+    if isinstance(proposal, str):
+        as_choice(proposal, "proposal, unless it is a distribution,", ("auto",))
+        proposal = None
+        if target is None or is_log_density(target):
+            reach = np.full(_shape(log_factor or target or f, options.get("shape")), np.inf)
+            proposal = Box(-reach, reach)
+    return pose(f, target, proposal, log_factor=log_factor, **settings)
+
+
+def answer(key: PRNGKeyArray, problem: Problem, n: Any, proposal: Any, options: Options) -> Estimate:
     """Run the problem, and warn the verb's caller if the result is unreliable."""
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(
             f"Unknown keyword {min(unknown)!r}. The options are {', '.join(Options.__annotations__)}."
         )
-    points = as_choice(options.get("points", "iid"), "points", DESIGNS)
+    key, n, mapped = as_key(key), as_count(n), problem.source.traits.mapped
+    automatic = isinstance(proposal, str) and mapped
+    points = as_choice(options.get("points", "sobol" if automatic and n > 1 else "iid"), "points", DESIGNS)
     gradient = as_choice(
         options.get("gradient", "likelihood_ratio"), "gradient", ("likelihood_ratio", "pathwise")
     )
     require(
-        points == "iid" or problem.source.traits.mapped,
-        f"points={points!r} needs a distribution with a map from uniforms or normals, but this one can only "
-        "sample from a key. Use points='iid', a proposal such as jaxis.Gaussian, or give it a from_normal method.",
+        points == "iid" or mapped,
+        f"points={points!r} needs a distribution with a map from uniforms or normals, but this one can only sample "
+        "from a key. Use points='iid', a proposal such as jaxis.Gaussian, or give it a from_normal method.",
     )
     if gradient == "pathwise":
         problem = dataclasses.replace(problem, pathwise=True)
     if options.get("controls") is not None:
         problem = _with_controls(problem, options.get("controls"))
-    estimate = run(problem, as_key(key), as_count(n), points)
-    return announce(dataclasses.replace(estimate, proposal=problem.source), stacklevel=3)
+    if automatic:
+        problem, estimate = run_adaptively(problem, key, n, points)
+    else:
+        fast = points == "iid" and not problem.pathwise and problem.tilt is None
+        estimate = run(with_fast_samplers(problem) if fast else problem, key, n, points)
+    return announce(dataclasses.replace(estimate, proposal=problem.sampled), stacklevel=3)
+
+
+def _shape(function: Any, shape: int | tuple[int, ...] | None) -> tuple[int, ...]:
+    """The shape of a point: as given, or that of a scalar if the function plainly works on one."""
+    if shape is not None:
+        return tuple(as_count(size, "Each size in shape") for size in np.atleast_1d(shape))
+    with contextlib.suppress(TypeError, IndexError, ValueError):
+        steps = stage(function, "", jax.ShapeDtypeStruct((), jnp.result_type(float))).program.steps
+        if not any("reduce" in s.primitive.name or any(aval(var).shape for var in s.outvars) for s in steps):
+            return ()
+    raise ValueError(
+        "With no distribution and no bounds, the shape of a point is unknown. Give it, as in shape=(3,), or "
+        "give a distribution as proposal."
+    )
 
 
 def _with_controls(problem: Problem, controls: Any) -> Problem:

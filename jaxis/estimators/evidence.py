@@ -5,8 +5,7 @@ from typing import Any, Unpack
 
 from jaxtyping import PRNGKeyArray
 
-from jaxis.engine.posing import pose
-from jaxis.estimators.arguments import Options, answer
+from jaxis.estimators.arguments import Options, answer, pose_for
 from jaxis.inputs import require
 from jaxis.weights.estimate import Estimate
 
@@ -17,7 +16,7 @@ def evidence(
     prior: Any = None,
     *,
     n: int | float,
-    proposal: Any = None,
+    proposal: Any = "auto",
     **options: Unpack[Options],
 ) -> Estimate:
     """The integral of exp(log_likelihood) against the prior. Read `.log_value` and `.log_stderr`.
@@ -31,5 +30,7 @@ def evidence(
         prior is not None or proposal is not None, "evidence needs a prior or a proposal. Give one of them."
     )
     require(log_likelihood is not None, "log_likelihood must be a function of one point, but is None.")
-    problem = pose(None, prior, proposal, log_factor=log_likelihood, names=("f", "prior", "log_likelihood"))
-    return answer(key, problem, n, **options)
+    problem = pose_for(
+        None, prior, proposal, options, log_factor=log_likelihood, names=("f", "prior", "log_likelihood")
+    )
+    return answer(key, problem, n, proposal, options)

@@ -5,8 +5,7 @@ from typing import Any, Unpack
 
 from jaxtyping import PRNGKeyArray
 
-from jaxis.engine.posing import pose
-from jaxis.estimators.arguments import Options, answer
+from jaxis.estimators.arguments import Options, answer, pose_for
 from jaxis.weights.estimate import Estimate
 
 
@@ -31,4 +30,6 @@ def expectation(
     """
     if f is None or target is None:
         raise TypeError("expectation needs a function f and a target, but one of them is None.")
-    return answer(key, pose(f, target, proposal, self_normalize=self_normalize), n, **options)
+    return answer(
+        key, pose_for(f, target, proposal, options, self_normalize=self_normalize), n, proposal, options
+    )

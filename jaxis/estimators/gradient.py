@@ -7,10 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from jaxis.inputs import as_count, as_float_array, as_key, require
+from jaxis.inputs import as_count, as_key, as_parameters, require
 from jaxis.points.counter import seed_from_key
 from jaxis.staging.staged import Staged, stage
 from jaxis.weights.conclusion import conclude, keep_top, pool_records
@@ -43,9 +42,7 @@ def gradient(
     """
     each = as_count(n) // _RUNS
     require(each > 0, f"n must be at least {_RUNS}, one for each run, but is {n}.")
-    parameters = jax.tree.map(
-        lambda leaf: as_float_array(leaf, "parameters"), parameters, is_leaf=_is_numbers
-    )
+    parameters = as_parameters(parameters, "parameters")
 
     def objective(parameters: PyTree[Array], key: PRNGKeyArray) -> tuple[Array, Record]:
         estimate = estimator(key, parameters, each)
@@ -83,7 +80,3 @@ def _gradient(one_run: Staged, parameters: PyTree[Array], key: PRNGKeyArray) -> 
 
 def _zero(estimate: Estimate) -> PyTree[Array]:
     return estimate.record.outputs.unflatten(estimate.record.moments.empty)
-
-
-def _is_numbers(node: Any) -> bool:
-    return isinstance(node, list) and bool(node) and np.isscalar(node[0])

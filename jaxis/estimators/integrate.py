@@ -7,8 +7,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxis.distributions.uniform import Box, Uniform
-from jaxis.engine.posing import pose
-from jaxis.estimators.arguments import Options, answer
+from jaxis.estimators.arguments import Options, answer, pose_for
 from jaxis.inputs import as_float_array, concrete, is_traced, require
 from jaxis.weights.estimate import Estimate
 
@@ -19,7 +18,7 @@ def integrate(
     bounds: Any = None,
     *,
     n: int | float,
-    proposal: Any = None,
+    proposal: Any = "auto",
     **options: Unpack[Options],
 ) -> Estimate:
     """The integral of f over `bounds`, a sequence of `(low, high)`, which may be infinite. f gets a vector.
@@ -34,7 +33,13 @@ def integrate(
         bounds is not None or proposal is not None, "integrate needs bounds or a proposal. Give one of them."
     )
     box = None if bounds is None else _box(bounds)
-    return answer(key, pose(f, box, proposal, lebesgue=True, names=("f", "bounds", "")), n, **options)
+    return answer(
+        key,
+        pose_for(f, box, proposal, options, lebesgue=True, names=("f", "bounds", "")),
+        n,
+        proposal,
+        options,
+    )
 
 
 def _box(bounds: Any) -> Box:

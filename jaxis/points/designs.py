@@ -48,11 +48,29 @@ def stratified(
 
 def sobol(seed: Seed, chunk: ArrayLike, count: int, replicates: int, size: int, dtype: DTypeLike) -> Noise:
     """Each replicate is the same stretch of the Sobol' sequence under its own scrambling."""
-    each = count // replicates
     seeds = jnp.stack(random_words(substream(seed, "sobol"), 0, 0, replicates), axis=-1)
-    start = jnp.asarray(chunk, jnp.uint32) * np.uint32(each)
-    scrambled = jax.vmap(lambda seed: sobol_bits(seed, start, each, size), out_axes=1)
-    tail = materialized(lambda: tail_from_bits(scrambled(seeds), None, dtype).ravel())
+    return _stretches(seeds, np.zeros(replicates, np.uint32), chunk, count, size, dtype)
+
+
+def net(
+    total: int, seed: Seed, chunk: ArrayLike, count: int, replicates: int, size: int, dtype: DTypeLike
+) -> Noise:
+    """The replicates are successive stretches of one scrambled sequence of `total` points.
+
+    They fill each other's gaps, so their mean is better than their spread says.
+    """
+    seeds = jnp.tile(substream(seed, "sobol"), (replicates, 1))
+    firsts = np.arange(replicates, dtype=np.uint32) * np.uint32(total // replicates)
+    return _stretches(seeds, firsts, chunk, count, size, dtype)
+
+
+def _stretches(
+    seeds: jax.Array, firsts: np.ndarray, chunk: ArrayLike, count: int, size: int, dtype: DTypeLike
+) -> Noise:
+    each = count // len(seeds)
+    starts = firsts + jnp.asarray(chunk, jnp.uint32) * np.uint32(each)
+    scrambled = jax.vmap(lambda seed, start: sobol_bits(seed, start, each, size), out_axes=1)
+    tail = materialized(lambda: tail_from_bits(scrambled(seeds, starts), None, dtype).ravel())
     return Noise.from_tail(tail, (count, size))
 
 

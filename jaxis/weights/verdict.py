@@ -24,6 +24,7 @@ class Fault(enum.IntFlag):
     TOO_FEW = enum.auto()
     NO_HITS = enum.auto()
     UNREACHED = enum.auto()
+    MODE_LEFT_OUT = enum.auto()
     LOW_ESS = enum.auto()
     HEAVY_TAIL = enum.auto()
     DOMINATED = enum.auto()
@@ -75,6 +76,10 @@ EXPLANATIONS = {
     Fault.UNREACHED: (
         "the proposal misses a region where the target has mass and f matters",
         "Widen the proposal, or mix the target into it: Mixture([proposal, target], [0.9, 0.1]).",
+    ),
+    Fault.MODE_LEFT_OUT: (
+        "the search found a mode that the proposal does not cover",
+        "Raise n, split the region into parts with fewer modes, or give a Mixture as proposal.",
     ),
     Fault.LOW_ESS: (
         f"the weights leave an effective sample size (ESS) below {MIN_DRAWS}",

@@ -1,0 +1,76 @@
+"""How the evaluations are shared between the search for a proposal and the estimate."""
+
+import dataclasses
+
+MAX_DIMENSION = 512
+CANDIDATES = 5
+NEWTON_ROUNDS, STEP_FRACTIONS, PROBE_ROUNDS, VALLEY_FRACTIONS = 3, (1.0, 0.5, 0.2, 0.05), 4, (0.5, 0.15)
+GRADIENT_COST = 3
+
+# Past this, a longer search gains little, and its memory would grow.
+_LONGEST_SEARCH = 2**18
+_MOST_MODES = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    dimension: int
+    final: int
+    """Evaluations for the estimate, its scouts included."""
+    pilot: int
+    """Points in the survey of each candidate. The first two surveys also explore."""
+    starts: int
+    climbs: int
+    modes: int
+    components: int
+    rounds: int
+    batch: int
+
+    @property
+    def search(self) -> int:
+        """The evaluations that the search makes."""
+        per_mode = _per_mode(self.dimension, self.starts)
+        climbing = (self.climbs + 2) * self.starts * GRADIENT_COST
+        return CANDIDATES * self.pilot + climbing + self.modes * per_mode + self.rounds * self.batch
+
+
+def share(n: int, dimension: int) -> Budget | None:
+    """The plan for a budget of n, or None if that is too small to adapt."""
+    if dimension > MAX_DIMENSION:
+        return None
+    final = _final_points(n)
+    final += min(final // 127, 1024)
+    left = min(n - final, _LONGEST_SEARCH)
+    pilot = _power_of_two(left // 15)
+    # A gradient by differences must fit in the cost of one step of all the starts.
+    starts = max(min(int(0.35 * left**0.5), 256), dimension // GRADIENT_COST + 1, 4)
+    climbs = max(left // (5 * GRADIENT_COST * starts) - 2, 8)
+    modes = max(min(left // (6 * _per_mode(dimension, starts)), _MOST_MODES, starts), 1)
+    budget = Budget(dimension, final, pilot, starts, climbs, modes, modes + 1, 0, 0)
+    left -= budget.search
+    batch = _power_of_two(left // 6)
+    if pilot < 16 or batch < 16:
+        return None
+    components = max(modes + 1, min(batch // (16 * dimension), _MOST_MODES + 1), 3)
+    return dataclasses.replace(budget, components=components, rounds=left // batch, batch=batch)
+
+
+def _final_points(n: int) -> int:
+    """A power of two if one fits, since Sobol' points gain little from more. Otherwise a few large blocks."""
+    whole = _power_of_two(n)
+    options = [whole // 16 * blocks for blocks in (16, 8, 24, 12, 20, 10, 28, 14)]
+    fitting = [final for final in options if 0.5 * n <= final <= 0.72 * n]
+    if n < 4 * _LONGEST_SEARCH:
+        return fitting[0] if fitting else max(whole // 2, 1)
+    left = n - _LONGEST_SEARCH - 1024
+    return left - left % (_power_of_two(left) // 8)
+
+
+def _per_mode(dimension: int, starts: int) -> int:
+    newton = NEWTON_ROUNDS * (GRADIENT_COST * (dimension + 1) + len(STEP_FRACTIONS))
+    return len(VALLEY_FRACTIONS) * starts + newton + PROBE_ROUNDS * 2 * dimension
+
+
+def _power_of_two(n: int) -> int:
+    """The largest that is at most n, or 0."""
+    return 1 << n.bit_length() - 1 if n > 0 else 0

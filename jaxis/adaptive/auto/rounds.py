@@ -1,0 +1,154 @@
+"""Improve a mixture on its own draws, by natural-gradient steps on the variance."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy import linalg
+from jaxtyping import Array, Float
+
+from jaxis.adaptive.auto.landscape import Landscape, Points, choose, half_square
+from jaxis.adaptive.auto.surveys import Survey, survey
+from jaxis.adaptive.objectives import normalized, score_coefficients
+from jaxis.distributions.tilt import Tilt
+from jaxis.points.counter import Seed
+from jaxis.weights.terms import ratio
+
+# 2 is the variance's gradient, 1 the cross-entropy's. Smaller powers temper weights that are too uneven.
+_POWERS = (2.0, 1.5, 1.0, 0.7, 0.45, 0.3, 0.18, 0.1, 0.05, 0.02, 5e-3, 1e-3, 1e-4, 0.0)
+_STEPS_PER_SAMPLE = 3
+_ELITE = 0.15
+_LEAST_WEIGHT, _SPARE_WEIGHT = 1e-6, 2e-3
+
+
+def improve(landscape: Landscape, tilt: Tilt, seed: Seed, batch: int) -> tuple[Tilt, Survey, Array]:
+    """The mixture after one batch of evaluations, the batch, and its log(standard normal / sampler)."""
+    live = tilt.weights > 0
+    # Every component gets draws to learn from, however little weight it has.
+    sampler = dataclasses.replace(
+        tilt, weights=(tilt.weights + (live / jnp.sum(live)).astype(tilt.weights.dtype)) / 2
+    )
+    seen = survey(landscape, sampler, seed, batch)
+    log_ratio = jax.vmap(sampler.log_ratio)(seen.z)
+    order = jnp.argsort(seen.level) if landscape.event else None
+    tilt = jax.lax.fori_loop(
+        0, _STEPS_PER_SAMPLE, lambda _, tilt: _step(landscape, tilt, seen, log_ratio, order), tilt
+    )
+    return tilt, seen, log_ratio
+
+
+def enrich(landscape: Landscape, tilt: Tilt, seen: Survey, log_ratio: Array, seed: Seed) -> Tilt:
+    """Put the spare components where the weights are heaviest, shaped like the component nearest there."""
+    log_densities = _log_densities(tilt, seen.z)[1] + jnp.log(tilt.weights)[:, None]
+    excess = 2 * landscape.log_size(seen.level) + log_ratio - jax.nn.logsumexp(log_densities, axis=0)
+    gumbel = jax.random.gumbel(jax.random.wrap_key_data(seed, impl="threefry2x32"), excess.shape, jnp.float32)
+    merit, picks = jax.lax.top_k((excess - jnp.max(excess)).astype(jnp.float32) + gumbel, len(tilt.weights))
+    spare = tilt.weights < _SPARE_WEIGHT
+    rank = jnp.maximum(jnp.cumsum(spare) - 1, 0)
+    spare &= merit[rank] > -jnp.inf
+    picks = picks[rank]
+    parents = jax.tree.map(lambda x: x[jnp.argmax(log_densities[:, picks], axis=0)], tilt)
+    # The first is a wide twin of its parent, for heavy tails.
+    stretch = jnp.where(rank == 0, 1 + 1.5 / seen.z.shape[1] ** 0.5, 1).astype(seen.z.dtype)
+    children = Tilt(
+        weights=jnp.full_like(tilt.weights, 0.4) / jnp.maximum(jnp.sum(spare), 4),
+        means=choose(
+            rank == 0,
+            parents.means,
+            parents.means + (seen.z[picks] - parents.means) * min(1, (4 / seen.z.shape[1]) ** 0.5),
+        ),
+        factors=parents.factors * stretch[:, None, None],
+        inverses=parents.inverses / stretch[:, None, None],
+        log_volumes=parents.log_volumes + seen.z.shape[1] * jnp.log(stretch),
+    )
+    tilt = jax.tree.map(lambda new, old: choose(spare, new, old), children, tilt)
+    return dataclasses.replace(tilt, weights=tilt.weights / jnp.sum(tilt.weights))
+
+
+def _log_densities(
+    tilt: Tilt, z: Points
+) -> tuple[Float[Array, "components d n"], Float[Array, "components n"]]:
+    """Each component's whitened points, and its log density over the standard normal's."""
+    y = tilt.inverses @ (z.T - tilt.means[:, :, None])
+    return y, half_square(z) - 0.5 * jnp.einsum("kdn,kdn->kn", y, y) - tilt.log_volumes[:, None]
+
+
+def _step(landscape: Landscape, tilt: Tilt, seen: Survey, log_ratio: Array, order: Array | None) -> Tilt:
+    y, log_densities = _log_densities(tilt, seen.z)
+    log_mixture = jax.nn.logsumexp(log_densities + jnp.log(tilt.weights)[:, None], axis=0)
+    # These weights make the batch a sample of each component.
+    log_shares = log_densities + log_ratio
+    log_terms = landscape.log_size(seen.level) - log_mixture
+    aims = jnp.broadcast_to(log_terms, log_shares.shape)
+    if order is not None:
+        # A component that seldom reaches the event aims at its own draws that come nearest.
+        reached = jnp.cumsum(normalized(log_shares)[:, order], axis=1)
+        threshold = seen.level[order][jnp.argmax(reached >= _ELITE, axis=1), None]
+        aims = jnp.where((seen.level < 0) | (seen.level < threshold), -log_mixture, -jnp.inf)
+
+    hits = aims > -jnp.inf
+    aims, hit_shares = jnp.where(hits, aims, 0), jnp.where(hits, log_shares, -jnp.inf)
+    power = _steepest_power(aims, hit_shares)
+    coefficients = score_coefficients(jnp.where(hits, power[:, None] * aims, -jnp.inf), 1.0, log_shares)
+    shift, stretch = jax.vmap(_denoised)(y, coefficients, 1 / jnp.maximum(power, 1))
+    # A component that found nothing looks further afield.
+    stretch = choose(jnp.any(hits, axis=1), stretch, 1.1 * jnp.eye(y.shape[1], dtype=y.dtype) + 0 * stretch)
+
+    weights = normalized(jnp.log(tilt.weights) + jax.nn.logsumexp(log_terms + log_shares, axis=1))
+    weights = jnp.where(jnp.any(weights > 0), weights, tilt.weights)
+    weights = jnp.where(tilt.weights > 0, jnp.maximum(weights, _LEAST_WEIGHT), 0)
+    moved = Tilt(
+        weights=weights / jnp.sum(weights),
+        means=tilt.means + jnp.einsum("kij,kj->ki", tilt.factors, shift),
+        factors=tilt.factors @ stretch,
+        inverses=linalg.solve_triangular(stretch, tilt.inverses, lower=True),
+        log_volumes=tilt.log_volumes + jnp.sum(jnp.log(jnp.diagonal(stretch, axis1=1, axis2=2)), axis=1),
+    )
+    sound = jnp.isfinite(moved.log_volumes + jnp.sum(moved.means, axis=1))
+    kept = jax.tree.map(lambda new, old: choose(sound & (tilt.weights > 0), new, old), moved, tilt)
+    return dataclasses.replace(kept, weights=moved.weights)
+
+
+def _steepest_power(aims: Float[Array, "components n"], log_shares: Array) -> Float[Array, " components"]:
+    """The largest power of the terms that leaves each component enough effective draws."""
+    powers = np.array(_POWERS, np.float32)
+    centered = aims - jnp.max(
+        jnp.where(log_shares > jnp.max(log_shares, 1, keepdims=True) - 10, aims, -jnp.inf), 1, keepdims=True
+    )
+    tempered = normalized(powers[:, None, None] * centered.astype(np.float32) + log_shares.astype(np.float32))
+    sizes = ratio(jnp.ones(()), jnp.sum(tempered**2, axis=-1))
+    needed = jnp.minimum(0.5 * sizes[-1], jnp.maximum(0.15 * sizes[-1], 20))
+    return jnp.asarray(powers, aims.dtype)[jnp.argmax(sizes >= needed, axis=0)]
+
+
+def _denoised(y: Float[Array, "d n"], coefficients: Float[Array, " n"], rate: Array) -> tuple[Array, Array]:
+    """A step for the mean and a triangular one for the factor, less what sampling noise alone would give.
+
+    In many dimensions nearly all of a raw step is noise. A triangular factor keeps the order of the axes.
+    """
+    d, eye = len(y), jnp.eye(len(y), dtype=y.dtype)
+    noise = jnp.sum(coefficients**2)
+
+    def shrunk(x: Array, expected: Array) -> Array:
+        return x * jnp.maximum(1 - ratio(expected, jnp.sum(x**2)), 0)
+
+    shift = y @ coefficients
+    excess = (y * coefficients) @ y.T - shift[:, None] * shift * (rate == 1)
+    lead = jnp.arange(d) == 0
+    shift = shrunk(shift * lead, noise) + shrunk(shift * ~lead, (d - 1) * noise)
+    diagonal = jnp.diagonal(excess)
+    common = jnp.sum(diagonal * ~lead) / max(d - 1, 1)
+    diagonal = (
+        shrunk(diagonal * lead, 2 * noise)
+        + shrunk(common, 2 * noise / max(d - 1, 1)) * ~lead
+        + shrunk((diagonal - common) * ~lead, 2 * max(d - 2, 0) * noise)
+    )
+    values, vectors = jnp.linalg.eigh(excess * (1 - eye))
+    # Noise alone spreads eigenvalues over a semicircle; one that stands out is overstated by a known amount.
+    cleaned = jnp.sign(values) * jnp.sqrt(jnp.maximum(values**2 - 4 * (d - 1) * noise, 0))
+    spiked = (vectors * cleaned) @ vectors.T
+    change = rate * (jnp.diag(diagonal) + spiked + shrunk(excess * (1 - eye) - spiked, d * (d - 1) * noise))
+    # No variance may fall below a fifth in one step.
+    lowest = jnp.min(jnp.linalg.eigvalsh(change))
+    return rate * shift, jnp.linalg.cholesky(eye + change * jnp.minimum(0.8 / jnp.maximum(-lowest, 1e-6), 1))

@@ -1,0 +1,67 @@
+"""Sobol' samples of a candidate proposal, and the choice among candidates that they support."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxis.adaptive.auto.landscape import Landscape, Points
+from jaxis.adaptive.objectives import normalized
+from jaxis.distributions.tilt import Tilt
+from jaxis.points.counter import Seed
+from jaxis.points.designs import net
+from jaxis.weights.terms import ratio
+
+_BLOCKS = 16
+# A pilot's predictions are rough. Plain sampling is the safest, so the others must beat it by this factor.
+_MARGIN = 2.0
+
+
+class Survey(NamedTuple):
+    z: Points
+    level: Float[Array, " n"]
+    sign: Float[Array, " n"]
+
+
+def survey(landscape: Landscape, tilt: Tilt, seed: Seed, count: int) -> Survey:
+    """Point i is in block i % 16, and each block is a balanced sample by itself."""
+    blocks = min(_BLOCKS, count // 4)
+    z = jax.vmap(tilt.move)(
+        net(count, seed, 0, count, blocks, landscape.point.shape[0], landscape.point.dtype)
+    )
+    return Survey(z, *landscape.read(z))
+
+
+def best_candidate(
+    landscape: Landscape, candidates: Tilt, surveys: Survey, final: int
+) -> tuple[Int[Array, ""], Array]:
+    """The candidate with the least predicted error at `final` points, and the log of the integral of |f|.
+
+    The first candidate is plain sampling. Each is also tried on the others' points, since one that misses
+    a region looks excellent on its own.
+    """
+    count, size = surveys.level.shape
+    everywhere = surveys.z.reshape(count * size, -1)
+    log_ratios = jax.lax.map(lambda tilt: jax.vmap(tilt.log_ratio)(everywhere), candidates)
+    log_size = landscape.log_size(surveys.level.ravel())
+    log_masses = log_size - jax.nn.logsumexp(-log_ratios, axis=0) - jnp.log(size)
+    masses, log_total = normalized(log_masses), jax.nn.logsumexp(log_masses)
+    terms = jnp.where(log_size > -jnp.inf, jnp.exp(jnp.minimum(log_size + log_ratios - log_total, 30)), 0)
+
+    own = terms.reshape(count, count, size)[jnp.arange(count), jnp.arange(count)]
+    signed, blocks = own * surveys.sign, min(_BLOCKS, size // 4)
+    independent = jnp.var(jnp.nan_to_num(signed), axis=1)
+    balanced = (
+        jnp.var(jnp.mean(jnp.nan_to_num(signed).reshape(count, -1, blocks), axis=1), axis=1, ddof=1)
+        * size
+        / blocks
+    )
+    # What Sobol' points gain in a small block, they gain about twice over in the long run.
+    variance = independent * jnp.minimum(ratio(balanced, independent), 1) ** 2
+
+    unreached = jnp.where(terms > 2 * jnp.max(own, axis=1, keepdims=True), masses, 0)
+    never_drawn = jnp.sum(jnp.where(terms > final, unreached, 0), axis=1)
+    error = (variance + jnp.sum(unreached * jnp.minimum(terms, final), axis=1)) / final + never_drawn**2
+    error = jnp.where(jnp.isnan(error), jnp.inf, error).at[0].divide(_MARGIN)
+    return jnp.argmin(error), log_total

@@ -1,0 +1,45 @@
+"""The gradient that moves a proposal toward q ∝ p|f|, for `fit` and for the automatic proposal.
+
+With t = p|f|/q, the gradient of log E[t²] is -Σ cᵢ ∇log q(xᵢ), where c is t² normalised. Cross-entropy has t
+for t². Holding the draws fixed matters: the pathwise gradient of the variance collapses the proposal.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxis.weights.terms import ratio
+
+POWERS = {"variance": 2.0, "cross_entropy": 1.0}
+
+
+def normalized(log_weights: Float[Array, "*batch n"]) -> Float[Array, "*batch n"]:
+    """Weights that sum to one, or all zeros if there is no weight."""
+    top = jnp.max(log_weights, axis=-1, keepdims=True)
+    weights = jnp.exp(log_weights - jnp.where(jnp.isfinite(top), top, 0))
+    return ratio(weights, jnp.sum(weights, axis=-1, keepdims=True))
+
+
+def score_coefficients(
+    log_terms: Float[Array, "*batch n"], power: Array | float, log_shares: Array | float = 0.0
+) -> Float[Array, "*batch n"]:
+    """The c above, less a baseline that makes the gradient's noise vanish as the proposal becomes exact.
+
+    `log_shares` reweights draws that came from another distribution than the one being fitted.
+    """
+    pull = normalized(power * log_terms + log_shares)
+    baseline = normalized(jnp.zeros_like(log_terms) + log_shares)
+    return jnp.where(jnp.any(pull > 0, axis=-1, keepdims=True), pull - baseline, 0)
+
+
+def log_magnitude(values: Float[Array, "outputs *draws"]) -> Float[Array, " *draws"]:
+    """The log of the outputs' Euclidean norm, which neither overflows nor underflows."""
+    largest = jax.lax.stop_gradient(jnp.max(jnp.abs(values), axis=0))
+    if len(values) == 1:
+        return jnp.log(jnp.abs(values[0]))
+    return jnp.log(largest) + 0.5 * jnp.log(jnp.sum(ratio(values, largest) ** 2, axis=0))
+
+
+def finite_or_absent(log_terms: Array) -> Array:
+    """Adaptation passes over NaN and infinite terms. It is for the verdict to report them."""
+    return jnp.where(jnp.isfinite(log_terms), log_terms, -jnp.inf)

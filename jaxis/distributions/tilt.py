@@ -1,0 +1,97 @@
+"""Importance sampling in standard normal space, before a distribution maps its noise to a point."""
+
+import math
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from jaxis.distributions.base import Distribution, Point, Scalar, Traits
+from jaxis.distributions.elliptical import matmul
+from jaxis.points.noise import Noise
+from jaxis.points.transforms import normal_from_tail
+
+
+class Tilt(eqx.Module):
+    """A Gaussian mixture that stands in for standard normal noise. Components of weight zero cost no time.
+
+    The columns of each factor are in order of importance, which is the order that Sobol' points serve best.
+    """
+
+    weights: Float[Array, " components"]
+    means: Float[Array, "components d"]
+    factors: Float[Array, "components d d"]
+    inverses: Float[Array, "components d d"]
+    log_volumes: Float[Array, " components"]
+
+    def move(self, noise: Noise) -> Float[Array, " d"]:
+        """A draw. The first coordinate picks the component, and its place within that pick is used again."""
+        tail, dtype = noise.tail[0].astype(self.means.dtype), self.means.dtype
+        ends = jnp.cumsum(self.weights)
+        # The distances from 0 and from 1, each exact where it is small.
+        below, above = jnp.where(tail > 0, tail, 1 + tail), jnp.where(tail > 0, 1 - tail, -tail)
+        last = jnp.max(jnp.where(self.weights > 0, jnp.arange(ends.size), 0))
+        chosen = jnp.minimum(jnp.sum(ends <= below), last)
+        weight, end = self.weights[chosen], jnp.where(chosen == last, 1, ends[chosen])
+        lower, upper = (below - (end - weight)) / weight, (above - (1 - end)) / weight
+        # Rounding can put a point on a seam between components. It goes where such points lie on average.
+        near = jnp.where(
+            jnp.minimum(lower, upper) > 0, jnp.minimum(lower, upper), jnp.finfo(dtype).eps / 4 / weight
+        )
+        first = normal_from_tail(jnp.where(lower < upper, 1, -1) * jnp.minimum(near, 0.5))
+        y = jnp.where(jnp.arange(noise.normal.size) == 0, first, noise.normal.astype(dtype))
+
+        def place(z: Array, k: Array) -> Array:
+            return jnp.where(chosen == k, self.means[k] + matmul(y, self.factors[k].T), z)
+
+        return self._over_components(place, y)
+
+    def log_ratio(self, z: Float[Array, " d"]) -> Scalar:
+        """The log of the standard normal density over this one."""
+        reference = _half_square(z)
+
+        def add(total: Array, k: Array) -> Array:
+            own = _half_square(matmul(z - self.means[k], self.inverses[k].T))
+            return jnp.logaddexp(total, reference - own + (jnp.log(self.weights[k]) - self.log_volumes[k]))
+
+        return -self._over_components(add, jnp.full_like(reference, -jnp.inf))
+
+    def _over_components(self, update: Callable[[Array, Array], Array], start: Array) -> Array:
+        def step(value: Array, k: Array) -> tuple[Array, None]:
+            return jax.lax.cond(self.weights[k] > 0, update, lambda value, _: value, value, k), None
+
+        return jax.lax.scan(step, start, jnp.arange(self.weights.size))[0]
+
+
+class Tilted(Distribution):
+    """`base` with tilted noise: the automatic proposal, as a distribution over the user's own variables."""
+
+    base: Distribution
+    tilt: Tilt
+
+    @property
+    def point(self) -> PyTree[jax.ShapeDtypeStruct]:
+        return self.base.point
+
+    @property
+    def noise_size(self) -> int:
+        return self.base.noise_size
+
+    @property
+    def traits(self) -> Traits:
+        return self.base.traits
+
+    def transform(self, noise: Noise) -> Point:
+        return self.base.transform(Noise.from_normal(self.tilt.move(noise)))
+
+    def log_density(self, x: Point) -> Scalar:
+        log_base = self.base.log_density(x)
+        log_ratio = self.tilt.log_ratio(self.base.to_normal(x).astype(self.tilt.means.dtype))
+        return jnp.where(log_base == -math.inf, log_base, log_base - log_ratio)
+
+
+def _half_square(y: Float[Array, " d"]) -> Scalar:
+    # On CPU a product is several times faster than a sum over a short axis.
+    return matmul(y**2, jnp.full_like(y, 0.5))
