@@ -1,0 +1,107 @@
+"""Logged decisions in one clean form. A bandit's rounds are episodes of one step."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxis.inputs import as_float_array, broadcast, checked, concrete, require
+from jaxis.offpolicy.episodes import as_steps, group_rows
+
+
+class Logs(NamedTuple):
+    """After an episode ends, its rewards and predictions are zero and the two policies agree."""
+
+    rewards: Float[Array, "horizon n"]
+    log_behavior: Float[Array, "horizon n"]
+    log_target: Float[Array, "horizon n"]
+    action_values: Float[Array, "horizon n"] | None = None
+    state_values: Float[Array, "horizon n"] | None = None
+    running: Bool[Array, "horizon n"] | None = None
+    """Which steps took place, unless all did."""
+
+
+def as_logs(columns: dict[str, Any], lengths: Any, episode: Any) -> Logs:
+    """Logs from the user's columns, which are named as the fields are."""
+    arrays, ragged = _as_arrays(columns)
+    require(
+        sum(layout is not None for layout in (lengths, episode, ragged)) <= 1,
+        "The episodes' ends are given twice. Use only one of lengths, episode, and lists of unequal length.",
+    )
+    rewards = arrays["rewards"]
+    if episode is not None:
+        require(
+            rewards.ndim == 1,
+            f"With episode, rewards must have one row per step, but has shape {rewards.shape}. Flatten it.",
+        )
+        rows, ragged = group_rows(episode, len(rewards))
+        arrays = {name: array[rows] if array.ndim else array for name, array in arrays.items()}
+    if lengths is not None:
+        lengths = _as_lengths(lengths, rewards.shape)
+    logs, possible, logarithms = _arrange(arrays, lengths if ragged is None else ragged)
+    for condition, message in (
+        (
+            possible,
+            "log_behavior is infinite, but the behaviour policy cannot have taken an action of probability "
+            "0. Correct those rows' probabilities; if they are padding, pass lengths.",
+        ),
+        (
+            logarithms,
+            "log_behavior and log_target lie between 0 and 1, so they look like probabilities. Pass their "
+            "logarithms. If they are log densities, subtract 1 from both, which changes no result.",
+        ),
+    ):
+        logs = logs._replace(log_behavior=checked(logs.log_behavior, condition, message))
+    return logs
+
+
+def _as_arrays(columns: dict[str, Any]) -> tuple[dict[str, Array], np.ndarray | None]:
+    """Scalars, or arrays shaped like the rewards, with the lengths of ragged rewards."""
+    steps = {name: as_steps(column, name) for name, column in columns.items()}
+    rewards, ragged = steps["rewards"]
+    require(
+        rewards.ndim in (1, 2) and rewards.size > 0,
+        f"rewards must have shape (rounds,) or (episodes, steps), but has shape {rewards.shape}. "
+        "Use jax.vmap for a batch of logs.",
+    )
+    for name, (array, lengths) in steps.items():
+        require(
+            array.shape in ((), rewards.shape),
+            f"rewards has shape {rewards.shape}, but {name} has shape {array.shape}. "
+            "Give one number for each logged action, or one scalar for all.",
+        )
+        require(
+            array.ndim == 0 or np.array_equal(lengths, ragged),  # pyright: ignore[reportArgumentType]
+            f"The episodes of {name} and of rewards differ in length. Give one number for each step.",
+        )
+    return {name: array for name, (array, _) in steps.items()}, ragged
+
+
+def _as_lengths(lengths: Any, shape: tuple[int, ...]) -> Float[Array, " n"]:
+    lengths = as_float_array(lengths, "lengths")
+    require(
+        len(shape) == 2 and lengths.shape == shape[:1],
+        f"lengths goes with rewards of shape (episodes, steps) and has one entry per episode, but the shapes "
+        f"are {lengths.shape} and {shape}. For one row per step, pass episode instead.",
+    )
+    steps = concrete(lengths)
+    valid = (steps >= 0) & (steps <= shape[1]) & (steps % 1 == 0)
+    return checked(lengths, valid, f"lengths must be whole numbers from 0 to {shape[1]}, the padded length.")
+
+
+@jax.jit
+def _arrange(arrays: dict[str, Array], lengths: Array | None) -> tuple[Logs, Array, Array]:
+    """The logs, whether all their actions were possible, and whether the log probabilities look like logs."""
+    n = len(arrays["rewards"])
+    columns = {name: x.reshape(n, -1).T for name, x in zip(arrays, broadcast(**arrays), strict=True)}
+    running = None
+    if lengths is not None:
+        running = jnp.arange(len(columns["rewards"]), dtype=lengths.dtype)[:, None] < lengths[None]
+        padding = jnp.where(jnp.isnan(lengths), jnp.nan, 0)[None].astype(columns["rewards"].dtype)
+        columns = {name: jnp.where(running, x, padding) for name, x in columns.items()}
+    logs = Logs(**columns, running=running)
+    behavior, target = logs.log_behavior, logs.log_target
+    like_probabilities = (behavior > 0) & (behavior <= 1) & (target >= 0) & (target <= 1)
+    return logs, ~jnp.any(jnp.isinf(behavior)), ~jnp.all(like_probabilities, where=running)
