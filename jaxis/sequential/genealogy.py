@@ -1,9 +1,9 @@
 """The variance of a filter's log likelihood, read from the ancestry of the particles of one run.
 
-Two particles with no common ancestor are as good as independent, so the more of the weight lies within
-single families, the larger the variance (Chan and Lai 2013; Lee and Whiteley 2018). In a long series one family
-would take over. So time is cut into blocks, each ending when few families are left, and a block's share of the
-variance is settled at the end of the next. Blocks lengthen with n, which keeps the estimate consistent.
+Two particles with no common ancestor are as good as independent, so the more of the weight lies within single
+families, the larger the variance (Chan and Lai 2013; Lee and Whiteley 2018). In a long series one family
+would take over. So time is cut into blocks, each ending when few families are left, and a block's share of
+the variance is settled at the end of the next. Blocks lengthen with n, which keeps the estimate consistent.
 """
 
 import math

@@ -130,8 +130,8 @@ def _state_law(law: Any, name: str, initial: Distribution) -> Distribution:
     distribution = as_distribution(law, name)
     require(
         shapes(distribution) == shapes(initial),
-        f"{name} has points of shape {shapes(distribution)}, but initial has points of shape {shapes(initial)}. "
-        "Give the state one shape at every step.",
+        f"{name} has points of shape {shapes(distribution)}, but initial has points of shape "
+        f"{shapes(initial)}. Give the state one shape at every step.",
     )
     for later, first in zip(*map(jax.tree.leaves, (distribution.point, initial.point)), strict=True):
         require(

@@ -104,8 +104,8 @@ def filter_step(
     """
     if not isinstance(state, FilterState):
         raise TypeError(
-            f"state must be a FilterState, but is a {type(state).__name__}. Make one with start_filter, or take "
-            "the .state of particle_filter's result."
+            f"state must be a FilterState, but is a {type(state).__name__}. Make one with start_filter, "
+            "or take the .state of particle_filter's result."
         )
     y = as_observation(observation)
     return _step(state, stage_model(model, y, gradient), y, as_fraction(resample_below, "resample_below"))

@@ -1,7 +1,7 @@
 """Draw the particles' next states, and carry the derivatives of their weights along.
 
-The derivative of a particle's log weight estimates that of the log density of the filter at its place. The draws
-themselves stay fixed, unless the gradient is pathwise, and so does the choice of ancestors (Ścibior and Wood 2021).
+The derivative of a particle's log weight estimates that of the filter's log density at its place. The choice
+of ancestors stays fixed (Ścibior and Wood 2021), and so do the draws unless the gradient is pathwise.
 """
 
 from collections.abc import Callable

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jaxis.inputs import require
 
 GRADIENT_COST = 3
-_PILOT, _SETTLING = 0.45, 0.1
+_PILOT, _PER_STAGE, _SETTLING = 0.4, 1 / 60, 0.06
 _FEWEST_ROUNDS, _ENOUGH_ROUNDS = 10, 100
 _FEWEST_PARTICLES = 32
 
@@ -15,10 +15,14 @@ class Budget(NamedTuple):
     """A round weighs every particle and moves it once."""
 
     particles: int
+    rounds: int
+    """Of both runs together. The main run gets what the pilot leaves."""
     pilot: int
-    """The rounds of the pilot run, of which the last are `settling`."""
+    """The most rounds in which the pilot must reach the posterior."""
+    per_stage: int
+    """The most rounds in one stage of the pilot."""
     settling: int
-    main: int
+    """The pilot's rounds at the posterior."""
     dense: bool
     """Whether there are enough particles to fit a full covariance."""
     spent: int
@@ -28,7 +32,7 @@ def split_budget(n: int, d: int, particles: int | None, use_gradient: bool, kern
     evaluation = GRADIENT_COST if use_gradient else 1
     move = evaluation + kernel_cost
     if particles is None:
-        # Both the particles and the rounds must grow with the budget: the one for modes, the other for mixing.
+        # Both must grow with the budget: particles to share out the modes, and rounds to mix.
         particles = math.isqrt(GRADIENT_COST * n // move)
         if 2 * d <= n // (move * _ENOUGH_ROUNDS):
             particles = max(particles, 2 * d)
@@ -37,6 +41,7 @@ def split_budget(n: int, d: int, particles: int | None, use_gradient: bool, kern
     least = particles * (2 * evaluation + _FEWEST_ROUNDS * move)
     require(n >= least, f"n is {n}, but annealing {particles} particles takes {least} evaluations. Raise n.")
     rounds = (n // particles - 2 * evaluation) // move
-    pilot = int(_PILOT * rounds)
+    shares = (math.ceil(share * rounds) for share in (_PILOT, _PER_STAGE, _SETTLING))
+    pilot, per_stage, settling = shares
     spent = particles * (2 * evaluation + rounds * move)
-    return Budget(particles, pilot, int(_SETTLING * rounds), rounds - pilot, particles >= 1.5 * d, spent)
+    return Budget(particles, rounds, pilot, per_stage, settling, particles >= 1.5 * d, spent)

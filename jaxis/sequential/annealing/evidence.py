@@ -1,7 +1,5 @@
 """The evidence of a model in many dimensions."""
 
-import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,25 +11,22 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxis.distributions.base import Point, Scalar
 from jaxis.engine.posing import pose
 from jaxis.engine.problem import Problem
-from jaxis.estimators.reweight import record_draws
 from jaxis.estimators.weighted_draws import WeightedDraws
 from jaxis.inputs import as_count, as_key, concrete, require
 from jaxis.points.counter import Seed, seed_from_key, substream
 from jaxis.sequential.annealing.budget import split_budget
-from jaxis.sequential.annealing.fitting import fit_gaussian, shortcut
+from jaxis.sequential.annealing.conclusion import conclude_runs
 from jaxis.sequential.annealing.moves import stage_kernel
 from jaxis.sequential.annealing.path import Path, diagonal, evaluator
+from jaxis.sequential.annealing.restart import main_path
 from jaxis.sequential.annealing.target import Target
 from jaxis.sequential.annealing.tempering import Run, Settings, temper
 from jaxis.sequential.derivatives import derivative_only, on_demand
-from jaxis.sequential.population import Weights, as_fraction, each, family_weights
-from jaxis.weights.conclusion import conclude
+from jaxis.sequential.population import Weights, as_fraction, each
 from jaxis.weights.estimate import Estimate, announce
-from jaxis.weights.moments import as_digits
-from jaxis.weights.verdict import MIN_DRAWS, Fault, flag
 
-# By Markov's inequality, an unbiased pilot exceeds the truth by this much in under 1% of runs.
-_LOST_EVIDENCE = 5.0
+Start = tuple[Path, Scalar, Array, Scalar]
+"""A run's path and first step size, the rounds spent before it, and a guess at the log evidence."""
 
 
 class Annealed(Estimate):
@@ -40,7 +35,7 @@ class Annealed(Estimate):
     posterior: WeightedDraws = eqx.field(kw_only=True)
     """Particles that share an ancestor are correlated, so error bars from these draws may be too small."""
     temperatures: Float[Array, " stages"] = eqx.field(kw_only=True)
-    """The powers of the likelihood by which the pilot run left the prior: zero first, and padded with ones."""
+    """The powers of the likelihood at the pilot's stages: zero first, and padded with ones."""
 
     __repr__ = Estimate.__repr__
 
@@ -61,13 +56,14 @@ def anneal(
 ) -> Any:
     """The integral of exp(log_likelihood) against the prior, from `n` evaluations. Read `.log_value`.
 
-    A pilot anneals from the prior to the posterior, in stages that each keep the fraction `ess` of the effective
-    sample size. The estimate comes from a second run, which starts from a Gaussian that covers the pilot's
-    particles. With `resample_below=0` that run is annealed importance sampling. With `posterior` the result is an
-    `Annealed`, which holds the last particles.
+    A pilot anneals from the prior to the posterior, in stages that each keep the fraction `ess` of the
+    effective sample size. The estimate comes from a second run, which starts from a Student t that covers the
+    pilot's particles. With `resample_below=0` that run is annealed importance sampling. With `posterior` the
+    result is an `Annealed`, which holds the last particles.
 
     The moves use the gradient where there is one. `kernel(log_density)` may return a BlackJAX sampler to use
-    instead, for a density that is roughly standard normal; `kernel_cost` is what its `init` and one `step` spend.
+    instead, for a density that is roughly standard normal; `kernel_cost` is what its `init` and one `step`
+    spend.
 
     >>> prior = jaxis.Gaussian(jnp.zeros(30))
     >>> estimate = anneal(key, lambda x: -49.5 * jnp.sum(x**2), prior, n=1e5).check()
@@ -78,8 +74,8 @@ def anneal(
     require(prior is not None, "anneal starts from draws of the prior, but it is None. Give a distribution.")
     require(
         (kernel is None) == (kernel_cost is None),
-        "Give kernel and kernel_cost together. The cost is the evaluations of its init and one step, counting a "
-        "gradient as 3.",
+        "Give kernel and kernel_cost together. The cost is the evaluations of its init and one step, "
+        "counting a gradient as 3.",
     )
     target = Target(
         pose(None, prior, None, log_factor=log_likelihood, names=("f", "prior", "log_likelihood"))
@@ -109,7 +105,7 @@ def anneal(
 
 def _from_prior(target: Target, seed: Seed, dense: bool) -> Path:
     center, scale = target.spread(seed)
-    return Path.laid(center, diagonal(scale, dense), jnp.ones_like(scale))
+    return Path.laid(center, diagonal(scale, dense), 0 * scale, jnp.ones_like(scale))
 
 
 @jax.jit
@@ -120,7 +116,7 @@ def _anneal(key: PRNGKeyArray, target: Target, settings: Settings) -> tuple[Esti
     points, scores = _follow(target.problem, points)
     log_weights = main.log_weights + scores.astype(main.log_weights.dtype)
     return (
-        _conclude(pilot, main, log_weights, settings.budget.spent, seed),
+        conclude_runs(pilot, main, log_weights, settings.budget.spent, seed),
         points,
         log_weights,
         pilot.stage_ends,
@@ -129,26 +125,27 @@ def _anneal(key: PRNGKeyArray, target: Target, settings: Settings) -> tuple[Esti
 
 def _two_runs(target: Target, settings: Settings, seed: Seed) -> tuple[Run, Run]:
     """The pilot and the main run, as two turns of one loop so that they are compiled once."""
-    evaluate, budget = evaluator(target, settings.use_gradient), settings.budget
+    evaluate = evaluator(target, settings.use_gradient)
 
-    def one(start: tuple[Path, Scalar, Scalar], index: Array) -> tuple[tuple[Path, Scalar, Scalar], Run]:
+    def one(start: Start, index: Array) -> tuple[Start, Run]:
         run = temper(evaluate, settings, *start, substream(seed, "runs") + index, index == 0)
 
-        def fitted() -> tuple[Path, Scalar, Scalar]:
-            fit = fit_gaussian(run.scatter, budget.particles * budget.settling, settings.use_gradient)
-            return shortcut(run.path, run.scatter, fit, settings.use_gradient), run.step, run.log_evidence
+        path, guess = jax.lax.cond(
+            (index == 0) & jnp.isfinite(run.log_evidence),
+            lambda: (main_path(run, settings, target.problem.target.traits.mapped), run.log_evidence),
+            lambda: (start[0], start[3]),
+        )
+        return (path, run.step, run.turn, guess), run
 
-        return jax.lax.cond((index == 0) & jnp.isfinite(run.log_evidence), fitted, lambda: start), run
-
-    path = _from_prior(target, seed, budget.dense)
-    start = path, jnp.full_like(path.constant, 0.5), jnp.zeros_like(path.constant)
+    path = _from_prior(target, seed, settings.budget.dense)
+    start = path, jnp.full_like(path.df, 0.5), jnp.int32(0), jnp.zeros_like(path.df)
     runs = jax.lax.scan(one, start, jnp.arange(2, dtype=jnp.uint32))[1]
     return jax.tree.map(lambda leaf: leaf[0], runs), jax.tree.map(lambda leaf: leaf[1], runs)
 
 
 @on_demand
 def _follow(problem: Problem, points: Point, differentiable: bool) -> tuple[Point, Weights]:
-    """Fisher's identity: the evidence changes as the posterior mean of the change in prior times likelihood."""
+    """Fisher's identity: the evidence changes by the posterior mean of the joint density's change."""
     if not differentiable:
         return points, jnp.zeros(len(jax.tree.leaves(points)[0]), float)
 
@@ -157,21 +154,3 @@ def _follow(problem: Problem, points: Point, differentiable: bool) -> tuple[Poin
         return x, derivative_only(problem.log_measure(x) + log_jacobian).astype(float)
 
     return each(one, points)
-
-
-def _conclude(pilot: Run, main: Run, log_weights: Weights, spent: int, seed: Seed) -> Estimate:
-    """The families of the first particles count as independent draws (Chan and Lai 2013)."""
-    log_evidence = pilot.log_evidence + main.log_evidence
-    finite, n = jnp.isfinite(log_evidence), len(log_weights)
-    families = jnp.log(family_weights(jnp.exp(main.log_weights + math.log(n)), main.founders))
-    record = record_draws(jnp.where(finite, families, log_evidence), None, False)
-    shift = jnp.where(finite, log_evidence, 0) + derivative_only(jax.nn.logsumexp(log_weights))
-    scale = record.moments.scale
-    scale = scale._replace(weight_shift=scale.weight_shift + shift, shift=scale.shift + shift)
-    record = eqx.tree_at(lambda record: record.moments.scale, record, scale)
-    estimate = conclude(dataclasses.replace(record, spent=as_digits(spent), seeds=seed[None]))
-    unmixed = ~estimate.reliable | (estimate.ess < MIN_DRAWS) | (main.log_evidence < -_LOST_EVIDENCE)
-    faults = estimate.faults | flag(Fault.UNMIXED, finite & unmixed & (n >= MIN_DRAWS))
-    faults |= flag(Fault.EXTINCT, log_evidence == -jnp.inf) | flag(Fault.UNDEFINED, ~(log_evidence < jnp.inf))
-    record = dataclasses.replace(estimate.record, faults=faults)
-    return dataclasses.replace(estimate, faults=faults, reliable=jnp.all(faults == 0), record=record)

@@ -1,18 +1,19 @@
 """Gaussians fitted to particles and to the gradients at them.
 
-The matrix C with C Cov(gradient) C = Cov(position) is the covariance of a Gaussian target exactly, from any
-d + 1 points, where a sample covariance needs many times d². It is also a good preconditioner for other targets.
+The matrix C with C Cov(gradient) C = Cov(position) is the covariance of a Gaussian target exactly, from any d
++ 1 points, where a sample covariance needs many times d². It is also a good preconditioner for other targets.
 """
 
 import math
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax.scipy import linalg
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxis.distributions.elliptical import matmul
-from jaxis.sequential.annealing.path import Blocks, Ends, Path, Rows, Site, times
+from jaxis.sequential.annealing.path import Blocks, Ends, Rows, Site, times
 from jaxis.sequential.annealing.target import Vector
 from jaxis.sequential.population import Weights
 
@@ -58,36 +59,25 @@ class Fit(NamedTuple):
         return Site(times(site.position - self.shift, self.inverse), site.log_density, gradient)
 
 
-def fit_gaussian(scatter: Scatter, n: int, use_gradient: bool) -> Fit:
+def fit_gaussian(scatter: Scatter, n: int, smooth: Bool[Array, ""]) -> Fit:
+    """The fit to about n points, which uses their gradients only if the density is `smooth`."""
     position, gradient, covariance = scatter.moments()
     size = covariance.shape[-1] // 2
     identity = jnp.broadcast_to(jnp.eye(size, dtype=position.dtype), (len(covariance), size, size))
-    ridge = _RIDGE if use_gradient else _RIDGE + 8 * size / n
+    ridge = jnp.where(smooth, _RIDGE, _RIDGE + 8 * size / n)
     lower = jnp.linalg.cholesky((covariance[:, :size, :size] + ridge * identity) / (1 + ridge))
     inverse = linalg.solve_triangular(lower, identity, lower=True).mT
-    if not use_gradient:
-        return Fit(position, lower.mT, inverse)
-    information = (covariance[:, size:, size:] + ridge * identity) / (1 + ridge)
-    values, axes = jnp.linalg.eigh(matmul(matmul(lower.mT, information), lower))
-    root = jnp.maximum(values, ridge**2)[:, None] ** 0.25
-    factor = matmul(lower, axes / root).mT
-    # The gradient's mean is zero at the target, so a Newton step removes the sampling noise of the mean.
-    newton = _shortened(times(gradient, factor.mT), math.sqrt(position.size))
-    return Fit(position + times(newton, factor), factor, matmul(inverse, axes * root))
 
+    def with_gradients() -> Fit:
+        information = (covariance[:, size:, size:] + ridge * identity) / (1 + ridge)
+        values, axes = jnp.linalg.eigh(matmul(matmul(lower.mT, information), lower))
+        root = jnp.maximum(values, _RIDGE**2)[:, None] ** 0.25
+        factor = matmul(lower, axes / root).mT
+        # The gradient's mean is zero at the target, so a Newton step removes the sampling noise of the mean.
+        newton = _shortened(times(gradient, factor.mT), math.sqrt(position.size))
+        return Fit(position + times(newton, factor), factor, matmul(inverse, axes * root))
 
-def shortcut(path: Path, scatter: Scatter, fit: Fit, use_gradient: bool) -> Path:
-    """The path to the target from a Gaussian that covers it."""
-    path, d = path.reframed(fit.shift, fit.factor), fit.shift.size
-    if not use_gradient:
-        return Path.laid(path.center, path.basis, jnp.full_like(fit.shift, math.sqrt(1 + 0.5 / math.sqrt(d))))
-    # By Stein's identity, the covariance is one plus half that of position + gradient, which is zero for a Gaussian.
-    join = jnp.concatenate([fit.inverse, fit.factor.mT], axis=1)
-    excess, axes = jnp.linalg.eigh(matmul(matmul(join.mT, scatter.moments()[2]), join) / 2)
-    excess = jnp.maximum(excess.ravel(), 0)
-    # Twice the variance along the axes that are far from Gaussian keeps long tails and light modes in reach.
-    variance = (1 + excess + excess**2 / (1 + excess)) * (1 + 0.1 / math.sqrt(d))
-    return Path.laid(path.center, matmul(axes.mT, path.basis), jnp.sqrt(variance))
+    return jax.lax.cond(smooth, with_gradients, lambda: Fit(position, lower.mT, inverse))
 
 
 def _shortened(rows: Rows, length: float) -> Rows:

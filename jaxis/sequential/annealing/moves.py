@@ -13,11 +13,12 @@ from jaxis.points.counter import Seed
 from jaxis.points.noise import materialized, random_noise
 from jaxis.sequential.annealing.path import Ends, Evaluate, Path, Rows, Site
 from jaxis.sequential.annealing.target import Target, Vector
-from jaxis.sequential.population import key_at
+from jaxis.sequential.population import Weights, key_at, moments
 from jaxis.staging.staged import Staged, stage
 
 # A quarter turn gives an independent draw from a Gaussian.
 LONGEST_STEP = math.pi / 2
+_FRICTION = 0.7
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -51,8 +52,8 @@ def hamiltonian_move(
     dimension. A slowly drifting level makes rejections, which reverse the momentum, come in runs (Neal 2020).
     Without gradients this is the preconditioned Crank-Nicolson move.
     """
-    site, (n, d), scale = walkers.site, walkers.momentum.shape, path.scale(temperature)
-    kept = jnp.exp(-step) if use_gradient else jnp.zeros_like(step)
+    site, (n, d), (mean, scale) = walkers.site, walkers.momentum.shape, path.guide(temperature)
+    kept = jnp.exp(-_FRICTION * step) if use_gradient else jnp.zeros_like(step)
     momentum = (
         kept * walkers.momentum + jnp.sqrt(1 - kept**2) * random_noise(seed, turn, n, d, step.dtype).normal
     )
@@ -63,14 +64,18 @@ def hamiltonian_move(
     cosine, sine, half = materialized(lambda x: (jnp.cos(x), jnp.sin(x), x / 2), angle[:, None])
 
     def kick(site: Site) -> Rows | float:
-        return half * (scale * site.gradient.at(temperature) + site.position / scale) if use_gradient else 0.0
+        return (
+            half * (scale * site.gradient.at(temperature) + (site.position - mean) / scale)
+            if use_gradient
+            else 0.0
+        )
 
     def energy(site: Site, momentum: Rows) -> Array:
         return jnp.sum(momentum**2, axis=-1) / 2 - site.log_density.at(temperature)
 
     kicked = momentum + kick(site)
-    proposal = evaluate(path, cosine * site.position + sine * scale * kicked)
-    arrived = cosine * kicked - sine * site.position / scale + kick(proposal)
+    proposal = evaluate(path, mean + cosine * (site.position - mean) + sine * scale * kicked)
+    arrived = cosine * kicked - sine * (site.position - mean) / scale + kick(proposal)
     ratio = jnp.exp(energy(site, momentum) - energy(proposal, arrived))
     accepted = jnp.abs(level) < ratio
     walkers = jax.tree.map(
@@ -81,14 +86,28 @@ def hamiltonian_move(
     return Moved(walkers, proposal.log_density, jnp.where(ratio > 0, jnp.minimum(ratio, 1), 0))
 
 
+def cooled(walkers: Walkers, weights: Weights, temperature: Scalar, rise: Scalar) -> tuple[Walkers, Weights]:
+    """The walkers with the momenta scaled to suit a rise in temperature, and the log weights that this earns.
+
+    Energy passes to and fro between position and momentum, so these weights cancel a part of the rise's own.
+    """
+    ends, d = walkers.site.log_density, walkers.momentum.shape[1]
+    pair = jnp.stack([ends.target - ends.start, ends.at(temperature)], axis=1)
+    covariance = moments(jnp.prod(pair - moments(pair, weights)[0], axis=1), weights)[0]
+    limit = 0.3 / math.sqrt(d)
+    log_factor = jnp.clip(jnp.nan_to_num(-rise * covariance / d), -limit, limit)
+    gain = d * log_factor - jnp.expm1(2 * log_factor) * jnp.sum(walkers.momentum**2, axis=1) / 2
+    return walkers._replace(momentum=walkers.momentum * jnp.exp(log_factor)), gain
+
+
 def stage_kernel(kernel: Callable[..., Any], target: Target, path: Path) -> Staged:
     """Trace one step of the BlackJAX sampler that `kernel(log_density)` returns."""
 
     def move(path: Path, temperature: Scalar, words: Seed, position: Vector) -> Vector:
-        scale = path.scale(temperature)
+        mean, scale = path.guide(temperature)
 
         def log_density(standard: Vector) -> Scalar:
-            position = standard * scale
+            position = mean + standard * scale
             return Ends(path.log_start(position)[0], target.log_density(path.locate(position))).at(
                 temperature
             )
@@ -100,7 +119,7 @@ def stage_kernel(kernel: Callable[..., Any], target: Target, path: Path) -> Stag
                 "For example: lambda log_density: blackjax.mala(log_density, 0.3)."
             )
         key = jax.random.wrap_key_data(words, impl="threefry2x32")
-        return sampler.step(key, sampler.init(position / scale))[0].position * scale
+        return mean + sampler.step(key, sampler.init((position - mean) / scale))[0].position * scale
 
     scalar, words = jax.ShapeDtypeStruct((), target.example.dtype), jax.ShapeDtypeStruct((2,), jnp.uint32)
     return stage(move, "kernel", path, scalar, words, target.example)

@@ -1,14 +1,14 @@
-"""The densities from a Gaussian to the target, in coordinates where the current one is nearly standard."""
+"""The densities from a simple start to the target, in coordinates that make them nearly standard."""
 
-import math
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxis.distributions.base import Scalar
+from jaxis.distributions.chi_square import log_chi_square_ratio, log_t_normalizer
 from jaxis.distributions.elliptical import matmul
 from jaxis.sequential.annealing.target import Target, Vector
 from jaxis.staging.batching import batched
@@ -16,6 +16,9 @@ from jaxis.staging.batching import batched
 Blocks = Float[Array, "blocks size size"]
 """A block-diagonal matrix: one block if it is dense, or d blocks if it is diagonal."""
 Rows = Float[Array, "*n d"]
+
+GAUSSIAN = 1e12
+"""Degrees of freedom at which a Student t is a Gaussian."""
 
 
 def times(rows: Rows, matrix: Blocks) -> Rows:
@@ -47,46 +50,69 @@ class Site(NamedTuple):
 class Path(NamedTuple):
     """Position u stands for the target's `center + u @ basis`.
 
-    There the log density of the start is `-(constant + u @ slope + u @ curvature @ u / 2)`.
+    The start is a Student t, whose squared distance is `distance + u @ (2 * slope + curvature @ u)`.
     """
 
     center: Vector
     basis: Blocks
-    constant: Scalar
+    distance: Scalar
     slope: Vector
     curvature: Blocks
+    df: Scalar
+    log_peak: Scalar
+    origin: Vector
     widths: Vector
-    """The start's standard deviations when the path was laid."""
+    """The start's location and scales when the path was laid."""
 
     @classmethod
-    def laid(cls, center: Vector, basis: Blocks, widths: Vector) -> Self:
-        """The path from the Gaussian at position zero with these standard deviations."""
+    def laid(cls, center: Vector, basis: Blocks, origin: Vector, widths: Vector, df: Any = GAUSSIAN) -> Self:
+        """The path from the distribution with this location and these scales."""
+        df = jnp.asarray(df, widths.dtype)
         log_volume = jnp.sum(jnp.linalg.slogdet(basis)[1]) + jnp.sum(jnp.log(widths))
-        constant = log_volume + widths.size * math.log(2 * math.pi) / 2
-        return cls(center, basis, constant, 0 * widths, diagonal(widths**-2, len(basis) == 1), widths)
+        quadratic = (
+            jnp.sum((origin / widths) ** 2),
+            -origin / widths**2,
+            diagonal(widths**-2, len(basis) == 1),
+        )
+        return cls(
+            center, basis, *quadratic, df, log_t_normalizer(df, widths.size) - log_volume, origin, widths
+        )
+
+    def draw(self, normal: Rows, radial: Array) -> Rows:
+        """Draws of the start from standard normals, before any reframing."""
+        log_ratio = jax.vmap(log_chi_square_ratio, (None, 0))(self.df, radial)
+        return self.origin + self.widths * normal * jnp.exp(-log_ratio / 2)[:, None]
 
     def locate(self, position: Rows) -> Rows:
         return self.center + times(position, self.basis)
 
     def log_start(self, position: Rows) -> tuple[Array, Rows]:
         """The log density of the start, and its gradient."""
-        bent = times(position, self.curvature)
-        return -self.constant - jnp.sum(position * (self.slope + bent / 2), axis=-1), -self.slope - bent
+        distance, slope = self._quadratic(position)
+        power = self.df + self.center.size
+        value = self.log_peak - power / 2 * jnp.log1p(distance / self.df)
+        return value, -slope * (power / (self.df + distance))[..., None]
 
-    def scale(self, temperature: Scalar) -> Vector:
-        """The standard deviations that the moves expect."""
-        return jax.lax.rsqrt((1 - temperature) / self.widths**2 + temperature)
+    def guide(self, temperature: Scalar) -> tuple[Vector, Vector]:
+        """The mean and standard deviations that the moves expect: exact if the target is standard normal."""
+        pull = (1 - temperature) / self.widths**2
+        return pull * self.origin / (pull + temperature), jax.lax.rsqrt(pull + temperature)
 
     def reframed(self, shift: Vector, factor: Blocks) -> Self:
         """The same densities, where the new position v is the old `shift + v @ factor`."""
-        value, gradient = self.log_start(shift)
+        distance, slope = self._quadratic(shift)
         return self._replace(
             center=self.locate(shift),
             basis=matmul(factor, self.basis),
-            constant=-value,
-            slope=-times(gradient, factor.mT),
+            distance=distance,
+            slope=times(slope, factor.mT),
             curvature=matmul(matmul(factor, self.curvature), factor.mT),
         )
+
+    def _quadratic(self, position: Rows) -> tuple[Array, Rows]:
+        """The squared distance, and half its gradient."""
+        slope = self.slope + times(position, self.curvature)
+        return self.distance + jnp.sum(position * (self.slope + slope), axis=-1), slope
 
 
 Evaluate = Callable[[Path, Rows], Site]

@@ -35,8 +35,8 @@ def next_stage(
 ) -> tuple[Scalar, Int[Array, ""]]:
     """The stage's last temperature and its share of the remaining rounds, given the step that keeps the ESS.
 
-    The variance is least if all stages get equally many rounds. Their number is forecast from a Gaussian target,
-    whose steps grow geometrically. If there would be more stages than rounds, the step is lengthened.
+    The variance is least if all stages get equally many rounds. Their number is forecast from a Gaussian
+    target, whose steps grow geometrically. If there would be more stages than rounds, the step is lengthened.
     """
     length = jnp.sqrt(-jnp.log(ess))
     per_e_fold = jnp.maximum(math.sqrt(d / 2) / length, temperature / step)

@@ -13,14 +13,14 @@ from jaxis.points.counter import Seed, substream
 from jaxis.points.noise import random_noise
 from jaxis.sequential.annealing.budget import Budget
 from jaxis.sequential.annealing.fitting import Scatter, fit_gaussian
-from jaxis.sequential.annealing.moves import LONGEST_STEP, Walkers, hamiltonian_move, kernel_move
+from jaxis.sequential.annealing.moves import LONGEST_STEP, Walkers, cooled, hamiltonian_move, kernel_move
 from jaxis.sequential.annealing.path import Evaluate, Path
 from jaxis.sequential.annealing.schedule import next_stage, step_for_ess
 from jaxis.sequential.population import Weights, effective_size, key_at, normalize, take
 from jaxis.staging.staged import Staged
 from jaxis.weights.resampling import resample
 
-_ACCEPTANCE, _ACCEPTANCE_WITHOUT_GRADIENT = 0.85, 0.3
+_ACCEPTANCE, _ACCEPTANCE_WITHOUT_GRADIENT = 0.88, 0.3
 
 
 class Settings(eqx.Module):
@@ -40,13 +40,23 @@ class Run(NamedTuple):
     log_evidence: Scalar
     temperature: Scalar
     step: Scalar
+    turn: Int[Array, ""]
+    """The rounds so far."""
+    settling: Bool[Array, ""]
     stage: Int[Array, ""]
+    end: Scalar
+    """The temperature at which this stage ends."""
     stage_ends: Float[Array, " stages"]
     """Zero, then the temperature at which each stage ends, padded with ones."""
     rounds_left: Int[Array, ""]
     """In this stage."""
+    walled: Bool[Array, ""]
+    """Whether a move in this stage met a zero density, where the gradient no longer tells the shape."""
     scatter: Scatter
     """Of the rounds in which a pilot settles at the target."""
+
+    def smooth(self, settings: Settings) -> Bool[Array, ""]:
+        return ~self.walled & settings.use_gradient
 
 
 def temper(
@@ -54,17 +64,18 @@ def temper(
     settings: Settings,
     path: Path,
     step: Scalar,
+    spent: Int[Array, ""],
     guess: Scalar,
     seed: Seed,
     pilot: Bool[Array, ""],
 ) -> Run:
     """The particles at the end of the path, with the log evidence less `guess`.
 
-    Only a pilot refits its coordinates, since moves tuned in d² numbers to their own particles bias the evidence.
+    Only a pilot refits its coordinates, since moves tuned that closely to their particles bias the evidence.
     """
     budget, d, dtype = settings.budget, path.center.size, path.center.dtype
     n, blocks = budget.particles, len(path.basis)
-    climbing = jnp.where(pilot, budget.pilot - budget.settling, budget.main).astype(jnp.int32)
+    climbing = jnp.where(pilot, budget.pilot, budget.rounds - spent).astype(jnp.int32)
     threshold = n * jnp.where(pilot, jnp.maximum(settings.resample_below, 0.5), settings.resample_below)
     equal = jnp.full(n, -math.log(n), dtype)
 
@@ -80,32 +91,39 @@ def temper(
         site = run.walkers.site
         return Scatter.of(site.position, site.gradient.at(temperature), weighed(run, temperature)[1], blocks)
 
-    def begin_stage(run: Run, turn: Array) -> Run:
+    def begin_stage(run: Run) -> Run:
         rise = step_for_ess(run.log_weights, log_ratios(run), settings.ess)
-        end, rounds = next_stage(run.temperature, rise, settings.ess, climbing - turn, d)
+        end, rounds = next_stage(run.temperature, rise, settings.ess, climbing - run.turn, d)
+        rounds, settling = (
+            jnp.where(pilot, jnp.minimum(rounds, budget.per_stage), rounds),
+            run.temperature == 1,
+        )
 
         def refit() -> Run:
-            fit = fit_gaussian(scatter(run, (run.temperature + end) / 2), n, settings.use_gradient)
+            fit = fit_gaussian(scatter(run, (run.temperature + end) / 2), n, run.smooth(settings))
             walkers = run.walkers._replace(site=fit.standardize(run.walkers.site))
             return run._replace(path=run.path.reframed(fit.shift, fit.factor), walkers=walkers)
 
         return jax.lax.cond(pilot, refit, lambda: run)._replace(
             stage=run.stage + 1,
+            end=end,
             stage_ends=run.stage_ends.at[run.stage + 1].set(end),
-            rounds_left=jnp.where(turn < climbing, rounds, budget.settling),
+            rounds_left=jnp.where(settling, budget.settling, rounds),
+            settling=settling,
+            walled=jnp.asarray(False),
         )
 
-    def resampled(run: Run, turn: Array) -> Run:
-        ancestors = resample(key_at(seed, "resample", turn), run.log_weights)
+    def resampled(run: Run) -> Run:
+        ancestors = resample(key_at(seed, "resample", run.turn), run.log_weights)
         walkers, founders = take((run.walkers, run.founders), ancestors)
         return run._replace(walkers=walkers, founders=founders, log_weights=equal)
 
-    def move(run: Run, turn: Array) -> Run:
+    def move(run: Run) -> Run:
         common = evaluate, run.path, run.walkers, run.temperature
         if settings.kernel is None:
-            moved = hamiltonian_move(*common, run.step, seed, turn, settings.use_gradient)
+            moved = hamiltonian_move(*common, run.step, seed, run.turn, settings.use_gradient)
         else:
-            moved = kernel_move(*common, settings.kernel, seed, turn)
+            moved = kernel_move(*common, settings.kernel, seed, run.turn)
         wanted = _ACCEPTANCE if settings.use_gradient else _ACCEPTANCE_WITHOUT_GRADIENT
         acceptance = jnp.sum(jnp.exp(run.log_weights) * moved.acceptance)
         # A wild proposal may overflow, but a NaN among the particles must not pass for a zero density.
@@ -113,14 +131,19 @@ def temper(
         undefined = jnp.any(nearby & jnp.isnan(moved.proposed.target))
         return run._replace(
             walkers=moved.walkers,
+            walled=run.walled | jnp.any(nearby & (moved.proposed.target == -jnp.inf)),
             step=jnp.minimum(run.step * jnp.exp(acceptance - wanted), LONGEST_STEP),
             log_evidence=jnp.where(undefined & jnp.isfinite(run.log_evidence), jnp.nan, run.log_evidence),
         )
 
-    def one_round(turn: Array, run: Run) -> Run:
-        run = jax.lax.cond(run.rounds_left == 0, begin_stage, lambda run, _: run, run, turn)
-        end, left = run.stage_ends[run.stage], run.rounds_left
+    def one_round(run: Run) -> Run:
+        run = jax.lax.cond(run.rounds_left == 0, begin_stage, lambda run: run, run)
+        end, left = run.end, run.rounds_left
         temperature = jnp.where(left == 1, end, run.temperature + (end - run.temperature) / left)
+        if settings.use_gradient and settings.kernel is None:
+            rise = temperature - run.temperature
+            walkers, gain = cooled(run.walkers, jnp.exp(run.log_weights), run.temperature, rise)
+            run = run._replace(walkers=walkers, log_weights=run.log_weights + gain)
         log_weights, weights, increment = weighed(run, temperature)
         run = run._replace(
             log_weights=log_weights,
@@ -128,31 +151,33 @@ def temper(
             temperature=temperature,
             rounds_left=left - 1,
         )
-        run = move(
-            jax.lax.cond(effective_size(weights) < threshold, resampled, lambda run, _: run, run, turn), turn
-        )
-        sums = jax.lax.cond(
-            turn < climbing,
-            lambda: run.scatter.sums,
-            lambda: run.scatter.sums + scatter(run, temperature).sums,
-        )
-        return run._replace(scatter=Scatter(sums))
+        run = move(jax.lax.cond(effective_size(weights) < threshold, resampled, lambda run: run, run))
+        sums = run.scatter.sums
+        sums = jax.lax.cond(run.settling, lambda: sums + scatter(run, temperature).sums, lambda: sums)
+        return run._replace(scatter=Scatter(sums), turn=run.turn + 1)
 
-    noise = random_noise(substream(seed, "start"), 0, n * (2 * d + 1), 1, dtype)
-    position, momentum = noise.normal[n:].reshape(2, n, d)
+    def unfinished(run: Run) -> Array:
+        return jnp.where(pilot, ~run.settling | (run.rounds_left > 0), run.turn < climbing)
+
+    noise = random_noise(substream(seed, "start"), 0, n * (2 * d + 2), 1, dtype)
+    position, momentum = noise.normal[2 * n :].reshape(2, n, d)
     zero, terms = jnp.zeros((), dtype), 2 * d // blocks + 1
+    site = evaluate(path, path.draw(position, noise.normal[n : 2 * n, 0]))
     first = Run(
         path=path,
-        walkers=Walkers(evaluate(path, position * path.widths), momentum, 2 * noise.tail[:n, 0]),
+        walkers=Walkers(site, momentum, 2 * noise.tail[:n, 0]),
         log_weights=equal,
         founders=jnp.arange(n, dtype=jnp.int32),
         log_evidence=zero,
         temperature=zero,
         step=step,
+        end=zero,
+        turn=jnp.int32(0),
+        settling=jnp.asarray(False),
+        walled=jnp.any(site.log_density.target == -jnp.inf),
         stage=jnp.int32(0),
-        stage_ends=jnp.ones(budget.main + 1, dtype).at[0].set(0),
+        stage_ends=jnp.ones(budget.pilot + 2, dtype).at[0].set(0),
         rounds_left=jnp.int32(0),
         scatter=Scatter(jnp.zeros((blocks, terms, terms), dtype)),
     )
-    rounds = jnp.where(pilot, budget.pilot, budget.main).astype(jnp.int32)
-    return jax.lax.fori_loop(jnp.int32(0), rounds, one_round, first)
+    return jax.lax.while_loop(unfinished, one_round, first)
