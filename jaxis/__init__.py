@@ -20,3 +20,5 @@ from jaxis.weights.resampling import resample
 from jaxis.weights.smoothing import psis
 from jaxis.adaptive.fit import Fit, fit
 from jaxis.estimators.probability import probability
+from jaxis.engine.progress import Interrupted
+from jaxis.storage.saving import load, save

@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
@@ -19,12 +20,16 @@ from jaxis.distributions.convert import as_distribution, is_log_density
 from jaxis.distributions.elliptical import Elliptical, Gaussian
 from jaxis.distributions.mixture import Mixture
 from jaxis.engine.chunks import chunk_noise, drawer, evaluator
+from jaxis.engine.devices import Devices
+from jaxis.engine.execution import Execution
 from jaxis.engine.plan import Plan
 from jaxis.engine.posing import pose
 from jaxis.engine.problem import Problem
 from jaxis.engine.run import run
+from jaxis.engine.steps import take_steps
 from jaxis.inputs import as_choice, as_count, as_key, require
-from jaxis.points.counter import seed_from_key, substream
+from jaxis.points.counter import Seed, seed_from_key, substream
+from jaxis.points.noise import Noise
 from jaxis.staging.batching import batched
 from jaxis.weights.estimate import Estimate, announce
 from jaxis.weights.terms import Terms
@@ -66,11 +71,14 @@ def fit(
     optimizer: optax.GradientTransformation | None = None,
     objective: str = "variance",
     self_normalize: bool = False,
+    mesh: Any = None,
+    progress: bool | None = None,
 ) -> Fit:
     """A proposal for `expectation(key, f, target)`, from `steps * batch` evaluations. `f=None` fits the target.
 
     `init` is a Gaussian, StudentT, Mixture or FlowJAX flow; by default, a Gaussian like the target. `family`
     may be "mean", "diagonal" or "full", or a function that builds a distribution from parameters like `init`.
+    The devices of `mesh` share each batch.
 
     >>> p = jaxis.Gaussian(3.5, 1.0)
     >>> tuned = fit(key, jax.nn.sigmoid, p, init=jaxis.Gaussian(1.0, 1.0))
@@ -84,55 +92,114 @@ def fit(
         raise TypeError("optimizer must be an optax optimiser, such as optax.adam(0.05).")
     trained, state, export = choose_family(_like(target, key) if init is None else init, family)
     problem = pose(f, target, trained.distribution(state), self_normalize=self_normalize)
-    result = _fit(problem, trained, state, key, steps, batch, optimizer, power)
+    execution = Execution.of(mesh, progress=progress)
+    settings = _Settings(steps, batch, optimizer, power, execution.devices)
+    problem, trained, state, key = settings.devices.unpinned((problem, trained, state, key))
+    key = settings.devices.agreed(key, steps, batch)
+
+    def conclude(descent: _Descent) -> Fit:
+        result = _conclude(problem, trained, descent, key, batch)
+        return dataclasses.replace(result, fitted=export(result.fitted))
+
+    result = take_steps(
+        lambda descent, start, stop: _descend(problem, trained, descent, start, stop, settings),
+        lambda descent, done: f"relative variance {np.asarray(descent.history)[done - 1]:.3g}",
+        conclude,
+        _start(problem, trained, state, key, settings),
+        (problem, steps, batch),
+        execution,
+    )
     announce(result.estimate, stacklevel=2)
-    return dataclasses.replace(result, fitted=export(result.fitted))
+    return result
 
 
-@functools.partial(jax.jit, static_argnames=("steps", "batch", "optimizer", "power"))
-def _fit(
-    problem: Problem,
-    family: Family,
-    state: PyTree,
-    key: PRNGKeyArray,
-    steps: int,
-    batch: int,
-    optimizer: optax.GradientTransformation | None,
-    power: float,
-) -> Fit:
-    problem, family, state = jax.lax.stop_gradient((problem, family, state))
-    plan, seed = Plan("iid", steps * batch, batch), substream(seed_from_key(key), "fit")
-    # A short memory of the gradient's size, since it falls by orders of magnitude as the fit improves.
-    optimizer = optimizer or optax.adam(optax.cosine_decay_schedule(family.learning_rate, steps), b2=0.95)
+class _Settings(NamedTuple):
+    steps: int
+    batch: int
+    optimizer: optax.GradientTransformation | None
+    power: float
+    devices: Devices
 
-    def posed(state: PyTree) -> Problem:
-        return problem.drawing_from(defended(family.distribution(state), problem))
+    def optimizer_for(self, family: Family) -> optax.GradientTransformation:
+        # A short memory of the gradient's size, since it falls by orders of magnitude as the fit improves.
+        return self.optimizer or optax.adam(
+            optax.cosine_decay_schedule(family.learning_rate, self.steps), b2=0.95
+        )
 
-    def step(carry: tuple, index: Array) -> tuple[tuple, Array]:
-        state, memory, found = carry
+
+class _Descent(NamedTuple):
+    state: PyTree
+    memory: optax.OptState
+    found: Bool[Array, ""]
+    history: Float[Array, " steps"]
+    seed: Seed
+
+
+@functools.partial(jax.jit, static_argnames="settings")
+def _start(
+    problem: Problem, family: Family, state: PyTree, key: PRNGKeyArray, settings: _Settings
+) -> _Descent:
+    memory = settings.optimizer_for(family).init(family.origin(state))
+    history = jnp.full(settings.steps, jnp.nan, problem.source.noise.normal.dtype)
+    seed = substream(seed_from_key(key), "fit")
+    return jax.lax.stop_gradient(_Descent(state, memory, jnp.bool_(False), history, seed))
+
+
+@functools.partial(jax.jit, static_argnames="settings")
+def _descend(
+    problem: Problem, family: Family, descent: _Descent, start: int, stop: int, settings: _Settings
+) -> _Descent:
+    arguments = jax.lax.stop_gradient((problem, family, descent)), jnp.int32(start), jnp.int32(stop)
+    return settings.devices.call(lambda given, *span: _steps(*given, *span, settings), *arguments)
+
+
+def _posed(problem: Problem, family: Family, state: PyTree) -> Problem:
+    return problem.drawing_from(defended(family.distribution(state), problem))
+
+
+def _steps(
+    problem: Problem, family: Family, descent: _Descent, start: Array, stop: Array, settings: _Settings
+) -> _Descent:
+    steps, batch, _, power, devices = settings
+    plan, optimizer = Plan("iid", steps * batch, batch), settings.optimizer_for(family)
+    posed = functools.partial(_posed, problem, family)
+
+    def step(index: Array, descent: _Descent) -> _Descent:
+        state, memory, found, history, seed = descent
         current = posed(state)
-        draws = drawer(current)(chunk_noise(current, plan, seed, index))
-        log_terms = _log_terms(evaluator(current)(draws, None), current)
+
+        def evaluate(noise: Noise) -> tuple[Any, Array, Array | None]:
+            draws = drawer(current)(noise)
+            terms = evaluator(current)(draws, None)
+            return draws.point, terms.values.T, terms.log_weights
+
+        points, values, log_weights = devices.map(evaluate, chunk_noise(current, plan, seed, index))
+        log_terms = _log_terms(Terms(values.T, log_weights), current)
         coefficients = score_coefficients(log_terms, power)
 
         def loss(coordinates: PyTree[Array]) -> Array:
             proposal = posed(family.at(state, coordinates)).source
-            return -jnp.sum(coefficients * batched(proposal.log_density, proposal.point)(draws.point))
+            return -jnp.sum(coefficients * devices.map(batched(proposal.log_density, proposal.point), points))
 
         origin = family.origin(state)
-        slope = jax.tree.map(lambda g: jnp.nan_to_num(g, posinf=0, neginf=0), jax.grad(loss)(origin))
+        # Every device has the whole loss, so each share of the gradient is counted once for each device.
+        slope = devices.sum(jax.grad(loss)(origin))
+        slope = jax.tree.map(lambda g: jnp.nan_to_num(g / devices.count, posinf=0, neginf=0), slope)
         update, memory = optimizer.update(slope, memory, origin)
         state = family.at(state, optax.apply_updates(origin, update))
         found |= jnp.any(log_terms > -jnp.inf)
         state = family.widened(state, jnp.where(found | (index >= _WIDENING_STEPS), 1, _WIDENING))
         shares = normalized(log_terms)
-        return (state, memory, found), jnp.where(jnp.any(shares > 0), jnp.var(batch * shares), jnp.inf)
+        variance = jnp.where(jnp.any(shares > 0), jnp.var(batch * shares), jnp.inf)
+        return _Descent(state, memory, found, history.at[index].set(variance.astype(history.dtype)), seed)
 
-    start = state, optimizer.init(family.origin(state)), jnp.asarray(False)
-    (state, _, _), history = jax.lax.scan(step, start, jnp.arange(steps, dtype=jnp.int32))
-    final = posed(state)
-    estimate = dataclasses.replace(run(final, key, _CHECK_BATCHES * batch, "iid"), proposal=final.source)
-    return Fit(final.source, state, history, estimate)
+    return jax.lax.fori_loop(start, stop, step, descent)
+
+
+@functools.partial(jax.jit, static_argnames="batch")
+def _conclude(problem: Problem, family: Family, descent: _Descent, key: PRNGKeyArray, batch: int) -> Fit:
+    final = _posed(*jax.lax.stop_gradient((problem, family, descent.state)))
+    return Fit(final.source, descent.state, descent.history, run(final, key, _CHECK_BATCHES * batch, "iid"))
 
 
 def _log_terms(terms: Terms, problem: Problem) -> Float[Array, " batch"]:

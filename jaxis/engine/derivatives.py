@@ -12,12 +12,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
 from jaxis.engine.boundary import soft_indicator
 from jaxis.engine.chunks import chunk_count, chunk_noise, drawer, evaluator
+from jaxis.engine.devices import Devices
 from jaxis.engine.jumps import refuse_moving_jumps
-from jaxis.engine.loop import fold
+from jaxis.engine.loop import Span, batch_max, fold
 from jaxis.engine.plan import Plan
 from jaxis.engine.problem import Draw, Problem
 from jaxis.points.counter import Seed
@@ -26,21 +27,30 @@ from jaxis.weights.moments import Moments, Sums, residuals, sum_terms
 from jaxis.weights.regression import controlled, without_fit
 from jaxis.weights.terms import Shifted, Terms, ratio, shifted
 
+# A ceiling may lie far beyond the stop, so an event's kernel is made for at most this many chunks.
+_KERNEL_CHUNKS = 1024
 
-def with_derivatives(problem: Problem, plan: Plan, seed: Seed, moments: Moments) -> Moments:
-    """The same moments, differentiable with respect to the problem."""
-    change = _change(plan, problem, seed, moments)
-    return dataclasses.replace(moments, sums=jax.tree.map(jnp.add, moments.sums, change))
+Reached = Int[Array, " legs"] | None
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _change(plan: Plan, problem: Problem, seed: Seed, moments: Moments) -> Sums:
+def with_derivatives(
+    problem: Problem, plan: Plan, devices: Devices, seed: Seed, moments: Moments, reached: Reached
+) -> Moments:
+    """The same moments, differentiable with respect to the problem. `reached` is where an early stop came."""
+    change = _change(plan, devices, problem, seed, moments, reached)
+    return dataclasses.replace(moments, sums=_add(moments.sums, change))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _change(
+    plan: Plan, devices: Devices, problem: Problem, seed: Seed, moments: Moments, reached: Reached
+) -> Sums:
     """How the sums differ from those at the frozen parameters: by nothing, but with a slope."""
     return jax.tree.map(jnp.zeros_like, moments.sums)
 
 
-def _change_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple[Sums, Sums]:
-    problem, seed, moments = primals
+def _change_jvp(plan: Plan, devices: Devices, primals: tuple, tangents: tuple) -> tuple[Sums, Sums]:
+    problem, seed, moments, reached = primals
     leaves, structure = jax.tree.flatten(problem)
     moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents[0])) if not isinstance(t, SymbolicZero)}
     frozen = jax.lax.stop_gradient(problem)
@@ -53,23 +63,47 @@ def _change_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple[Sums, Sums
     boundary_moves = problem.event and values_move
 
     def surrogate(parameters: dict[int, Any]) -> Sums:
-        return _surrogate(rebuild(parameters), frozen, plan, seed, moments, boundary_moves)
+        moved, shares = rebuild(parameters), []
+        for number, leg in enumerate(plan.legs):
+            part = _surrogate(moved, frozen, leg, seed, moments, boundary_moves)
+            shares.append(_total(part, leg, devices, None if reached is None else reached[number]))
+        return _shaped_like(devices.sum(functools.reduce(_add, shares)), moments)
 
     slope = jax.jvp(surrogate, (parameters,), (moving,))[1]
     if guard is not None:
         # The guard must be part of every parameter's derivative, or the compiler drops it.
         zero = guard * sum(jnp.sum(jnp.real(tangent)) for tangent in moving.values())
         slope = jax.tree.map(lambda x: x + zero.astype(x.dtype), slope)
-    return _change(plan, problem, seed, moments), slope
+    return _change(plan, devices, *primals), slope
 
 
 _change.defjvp(_change_jvp, symbolic_zeros=True)
 
 
+def _total(part: Callable[[Array], Sums], leg: Plan, devices: Devices, stop: Array | None) -> Sums:
+    """This device's share of the sums over the chunks that the first pass used."""
+
+    def if_used(index: Array) -> Sums:
+        return jax.tree.map(lambda x: jnp.where(index < stop, x, 0), part(index))
+
+    span = Span(leg.first, leg.chunks if stop is None else batch_max(stop), leg.chunks - leg.first)
+    return fold(
+        part if stop is None else if_used,
+        _add,
+        lambda like: jax.tree.map(jnp.zeros_like, like),
+        span,
+        devices,
+    )
+
+
+def _add(a: Sums, b: Sums) -> Sums:
+    return jax.tree.map(jnp.add, a, b)
+
+
 def _surrogate(
     problem: Problem, frozen: Problem, plan: Plan, seed: Seed, moments: Moments, boundary_moves: bool
-) -> Sums:
-    """Sums that have the right derivatives, whatever their values."""
+) -> Callable[[Array], Sums]:
+    """A function from a chunk's index to sums that have the right derivatives, whatever their values."""
     draw, probe, evaluate = (
         drawer(problem, frozen),
         drawer(frozen, frozen),
@@ -113,8 +147,7 @@ def _surrogate(
     def nothing(*_: Any) -> Sums:
         return jax.tree.map(jnp.zeros_like, _pooled(moments.sums))
 
-    sums = fold(part, lambda a, b: jax.tree.map(jnp.add, a, b), nothing, plan.chunks)
-    return _shaped_like(sums, moments)
+    return part
 
 
 def _evaluator(
@@ -123,11 +156,12 @@ def _evaluator(
     if problem.f is None or not boundary_moves:
         return evaluator(problem)
     pilot = drawer(frozen)(chunk_noise(frozen, plan, seed, 0))
-    return evaluator(problem, soft_indicator(problem.f, frozen, pilot, plan.draws))
+    draws = min(plan.draws, _KERNEL_CHUNKS * plan.size) if plan.looks else plan.draws
+    return evaluator(problem, soft_indicator(problem.f, frozen, pilot, draws))
 
 
 def _baseline_is_unbiased(problem: Problem, moments: Moments) -> Array | None:
-    """Whether the weights' mean is one, so that its derivative is zero and may serve as a control variate."""
+    """Whether the weights' mean is one, so that its derivative, zero, may serve as a control variate."""
     if not problem.normalized:
         return None
     sums, n = moments.sums, moments.draws
@@ -146,7 +180,7 @@ def _shaped_like(sums: Sums, moments: Moments) -> Sums:
     """The surrogate's sums, spread over the replicates."""
     first, replicates = moments.sums, moments.sums.base.size
     if not moments.self_normalize:
-        # The mean of the likelihood ratio is one. Dividing by it removes the noise that it adds to the squares.
+        # The likelihood ratio has mean one. Dividing by it removes the noise that it adds to the squares.
         mean_ratio = ratio(sums.base_square, first.base_square)
         sums = sums._replace(
             residual_square=ratio(sums.residual_square, mean_ratio),

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Int
+
+from jaxis.engine.devices import ONE_DEVICE, Devices
 
 T = TypeVar("T")
 
@@ -14,28 +17,62 @@ T = TypeVar("T")
 _LONGEST_RUN = 128
 
 
+class Span(NamedTuple):
+    """The chunks from `start` to just before `stop`. These may be traced, but `most` bounds their gap."""
+
+    start: Int[Array, ""] | int
+    stop: Int[Array, ""] | int
+    most: int
+
+
 def fold(
-    part: Callable[[Int[Array, ""]], T], merge: Callable[[T, T], T], nothing: Callable[[Any], T], count: int
+    part: Callable[[Int[Array, ""]], T],
+    merge: Callable[[T, T], T],
+    nothing: Callable[[Any], T],
+    span: Span,
+    devices: Devices = ONE_DEVICE,
 ) -> T:
-    """Merge `part(0)` to `part(count - 1)`. `nothing` makes the identity of `merge` from a part's shape.
+    """Merge this device's share of the span's parts. `nothing` makes `merge`'s identity from their shape.
 
     Reverse-mode derivatives compute each part again rather than store it.
     """
-    if count == 1:
-        return part(jnp.int32(0))
+    first, count = span.start + devices.index, -(-span.most // devices.count)
+    whole = isinstance(first, int) and isinstance(span.stop, int)
+    if whole and count == 1:
+        return part(jnp.int32(first))
     part = jax.jit(part)
     start = nothing(part.eval_shape(jnp.int32(0)))
 
     def run(step: Callable[[Array], T], length: int) -> T:
         step = jax.checkpoint(step, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
-        indices = jnp.arange(length, dtype=jnp.int32)
-        return jax.lax.scan(lambda total, index: (merge(total, step(index)), None), start, indices)[0]
+        turns = jnp.arange(length, dtype=jnp.int32)
+        return jax.lax.scan(lambda total, turn: (merge(total, step(turn)), None), start, turns)[0]
+
+    def take(turn: Array) -> T:
+        return part(first + turn * devices.count)
+
+    def if_due(step: Callable[[Array], T], turn: Array) -> T:
+        return jax.lax.cond(first + turn * devices.count < span.stop, step, lambda _: start, turn)
 
     if count <= _LONGEST_RUN:
-        return run(part, count)
+        return run(take if whole else lambda turn: if_due(take, turn), count)
     inner = math.isqrt(count - 1) + 1
 
-    def part_or_nothing(index: Array) -> T:
-        return jax.lax.cond(index < count, part, lambda _: start, index)
+    def block(turn: Array) -> T:
+        return run(lambda i: if_due(take, turn + i), inner)
 
-    return run(lambda block: run(lambda i: part_or_nothing(block * inner + i), inner), -(-count // inner))
+    return run(lambda index: if_due(block, index * inner), -(-count // inner))
+
+
+@custom_vmap
+def batch_max(x: Array) -> Array:
+    """The scalar itself, or its maximum over the runs of a `vmap`.
+
+    A conditional whose test differs between those runs would compute both branches, and so skip nothing.
+    """
+    return x
+
+
+@batch_max.def_vmap
+def _batch_max(_size: int, batched: list[bool], x: Array) -> tuple[Array, bool]:
+    return batch_max(jnp.max(x, axis=0) if batched[0] else x), False

@@ -1,11 +1,13 @@
 """How a budget is cut into chunks."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
 import jax
 
+from jaxis.engine.effort import draws_in_a_moment
 from jaxis.engine.problem import Problem
 from jaxis.points import sobol
 from jaxis.points.noise import Noise
@@ -23,8 +25,19 @@ _GRANULES = (3840, 960, 240, 48, 16, 1)
 _SOBOL_REPLICATES = 16
 _GROUPED_REPLICATES = 240
 _MOST_SCOUTS, _DRAWS_PER_SCOUT = 1024, 128
+_MOST_CHUNKS, _LONGEST_STRIDE = 2**30, 256
+# A budget this small is one piece of work, whatever a draw costs.
+_TRIFLE = 2048
+_FINE_CHUNKS = 64
+
+# A run that may stop early starts with small chunks, and takes larger ones once it is several of those long.
+_FIRST_CHUNK, _CHUNK_GROWTH, _LEAST_GROWTH, _HEAD_START = 256, 256, 8, 4
+_LOOK_GROWTH = 1.15
+_STOPPING_LANES, _STOPPING_SCOUTS = 2048, 256
+_STOPPING_REPLICATES = {"iid": 1, "sobol": _SOBOL_REPLICATES, "antithetic": 32, "stratified": 32}
 
 
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Plan:
     points: str
@@ -35,6 +48,21 @@ class Plan:
     """Independent sets of dependent points, or 1 if all points are independent."""
     scouts: int = 0
     """Evaluations at draws from the target, which look for what the proposal misses."""
+    stride: int = 1
+    """Chunks that one device gets through in a moment."""
+    looks: tuple[int, ...] = ()
+    """The numbers of chunks after which the run may stop."""
+    lead: "Plan | None" = None
+    """The plan, in smaller chunks, for the first draws."""
+
+    @property
+    def legs(self) -> tuple["Plan", ...]:
+        return (self,) if self.lead is None else (*self.lead.legs, self)
+
+    @property
+    def first(self) -> int:
+        """The index of the first chunk that the lead has not covered."""
+        return 0 if self.lead is None else self.lead.draws // self.size
 
     @property
     def chunks(self) -> int:
@@ -42,31 +70,95 @@ class Plan:
 
     @property
     def lanes(self) -> int:
+        if len(self.looks) > 1:
+            return min(_STOPPING_LANES, self.size * _power_of_two(self.chunks))
         return self.size // max(self.size // _GRANULES[0], 1)
 
     @property
     def tail_length(self) -> int:
-        """A lane hides its second-largest term, so the tail is kept short enough for few to have one in it."""
+        """A lane hides its second-largest term, so the tail is short enough for few to have one in it."""
         exact = self.chunks == 1 and self.lanes == self.size
         return min(tail_length(self.draws), self.lanes if exact else max(self.lanes // 8, 15))
 
 
-def make_plan(problem: Problem, n: int, points: str, scout: bool = True) -> Plan:
-    """Spend at most n evaluations, and all of them unless the points come in fixed numbers."""
+def cached_plan(problem: Problem, n: int, points: str, stops: bool = False, fine: bool = False) -> Plan:
+    """`make_plan`, worked out once for each structure of problem."""
+    return _traced_plan.eval_shape(problem, n, points, True, stops, fine)
+
+
+def make_plan(
+    problem: Problem, n: int, points: str, scout: bool = True, stops: bool = False, fine: bool = False
+) -> Plan:
+    """Spend at most n evaluations, and all of them unless the points come in fixed numbers.
+
+    With `stops` the run may end early. With `fine` a black box, whose cost is unknown, gets small chunks.
+    """
     if n > MAX_DRAWS:
         raise ValueError(f"n = {n:.3g} is above the limit of {MAX_DRAWS:.0e}. Use a better proposal instead.")
     most, calls_host = largest_chunk(problem)
-    scouts = (
-        min(n // _DRAWS_PER_SCOUT, _MOST_SCOUTS, most)
-        if scout and problem.sampled is not problem.target
-        else 0
-    )
+    scouts = min(n // _DRAWS_PER_SCOUT, _STOPPING_SCOUTS if stops else _MOST_SCOUTS, most)
+    scouts = scouts if scout and problem.sampled is not problem.target else 0
     draws = n - scouts
+    moment = draws_in_a_moment(problem) if n > _TRIFLE else n
+    if calls_host and (fine or stops):
+        moment = min(moment, _FIRST_CHUNK if stops else draws // _FINE_CHUNKS)
+    most = max(min(most, moment), _MIN_CHUNK)
+    if stops and draws >= 2 * _FIRST_CHUNK:
+        plan = _stopping_plan(draws, points, most, calls_host)
+    else:
+        plan = _fixed_plan(draws, points, most, calls_host)
+        plan = dataclasses.replace(plan, looks=(plan.chunks,) if stops else ())
+    if plan.chunks > _MOST_CHUNKS:
+        raise ValueError(
+            f"n = {n:.3g} is too large for draws that cost this much. Merge several smaller runs."
+        )
+    return dataclasses.replace(_paced(plan, moment), scouts=scouts)
+
+
+_traced_plan = jax.jit(make_plan, static_argnums=(1, 2, 3, 4, 5))
+
+
+def _paced(plan: Plan, moment: int) -> Plan:
+    stride = min(max(moment // plan.size, 1), _LONGEST_STRIDE)
+    return dataclasses.replace(plan, stride=stride, lead=plan.lead and _paced(plan.lead, moment))
+
+
+def _stopping_plan(draws: int, points: str, most: int, calls_host: bool) -> Plan:
+    # The replicates of a net say nothing of its error until they are whole.
+    points = "sobol" if points == "net" else points
+    largest = _power_of_two(most)
+    sizes = [min(_FIRST_CHUNK, largest)]
+    if points == "sobol":
+        draws = min(_power_of_two(draws), _SOBOL_REPLICATES * sobol.MAX_POINTS)
+    elif calls_host:
+        draws -= draws % sizes[0]
+    while (size := min(sizes[-1] * _CHUNK_GROWTH, largest, _power_of_two(draws) // (4 * _HEAD_START))) >= (
+        _LEAST_GROWTH * sizes[-1]
+    ):
+        sizes.append(size)
+
+    def leg(lead: Plan | None, size_and_end: tuple[int, int]) -> Plan:
+        size, end = size_and_end
+        plan = Plan(points, end, size, _STOPPING_REPLICATES[points], lead=lead)
+        looks = [plan.first]
+        while looks[-1] < plan.chunks:
+            # Sobol' points are balanced only in powers of two.
+            later = int(looks[-1] * (2 if points == "sobol" else _LOOK_GROWTH))
+            looks.append(min(max(later, looks[-1] + 1), plan.chunks))
+        return dataclasses.replace(plan, looks=tuple(looks[1:]))
+
+    first, *rest = zip(sizes, [*(_HEAD_START * size for size in sizes[1:]), draws], strict=True)
+    return functools.reduce(leg, rest, leg(None, first))
+
+
+def _power_of_two(n: int) -> int:
+    return 1 << n.bit_length() - 1
+
+
+def _fixed_plan(draws: int, points: str, most: int, calls_host: bool) -> Plan:
     if points in ("sobol", "net"):
         plan = _sobol_plan(draws, most)
-        return dataclasses.replace(
-            plan, points=points if plan.draws <= sobol.MAX_POINTS else "sobol", scouts=scouts
-        )
+        return dataclasses.replace(plan, points=points if plan.draws <= sobol.MAX_POINTS else "sobol")
     # Each replicate gets whole pairs, and enough points to spread over the strata.
     replicates = 1 if points == "iid" else min(_GROUPED_REPLICATES, math.isqrt(draws // 2), most // 2)
     points, block = (points, 2 * replicates) if replicates > 1 else ("iid", 1)
@@ -75,10 +167,10 @@ def make_plan(problem: Problem, n: int, points: str, scout: bool = True) -> Plan
         # The host would see the padding, and each call may be costly.
         chunks = next((k for k in range(chunks, 2 * chunks) if draws % k == 0), chunks)
         size = draws // (chunks * block) * block
-        return Plan(points, size * chunks, size, max(replicates, 1), scouts)
+        return Plan(points, size * chunks, size, max(replicates, 1))
     size = -(-draws // chunks)
     granule = next(g for g in (math.lcm(g, block) for g in _GRANULES) if 32 * g <= size or g == block)
-    return Plan(points, draws, -(-size // granule) * granule, max(replicates, 1), scouts)
+    return Plan(points, draws, -(-size // granule) * granule, max(replicates, 1))
 
 
 def largest_chunk(problem: Problem) -> tuple[int, bool]:
@@ -96,7 +188,7 @@ def largest_chunk(problem: Problem) -> tuple[int, bool]:
 
 
 def _sobol_plan(draws: int, most: int) -> Plan:
-    """Sobol' points are balanced in powers of two, so the number of replicates, 8 to 16, takes up the rest."""
+    """Sobol' points are balanced in powers of two, so the count of replicates, 8 to 16, takes the rest."""
     if draws < 2:
         raise ValueError("Sobol' points need n of at least 2, for an error bar. Raise n.")
     each = 1 << (draws // (_SOBOL_REPLICATES + 1)).bit_length()

@@ -33,7 +33,7 @@ def pose(
     if log_factor is None and is_log_density(target):
         require(
             proposal is not None,
-            f"{target_name} is a bare log density, which cannot be sampled. Give a distribution to draw from.",
+            f"{target_name} is a bare log density, which cannot be sampled. Give a proposal to draw from.",
         )
         target, log_factor, factor_name, self_normalize = None, target, target_name, True
     proposal = None if proposal is None else as_distribution(proposal, "proposal")

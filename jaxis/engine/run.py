@@ -1,56 +1,76 @@
 """From a problem, a key and a budget to an estimate."""
 
+import dataclasses
 import functools
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxis.engine.chunks import chunk_count, chunk_noise, drawer, evaluator
-from jaxis.engine.derivatives import with_derivatives
-from jaxis.engine.loop import fold
-from jaxis.engine.plan import Plan, make_plan
+from jaxis.distributions.wrapped import with_fast_samplers
+from jaxis.engine.devices import Devices
+from jaxis.engine.execution import PLAIN, Execution
+from jaxis.engine.finish import finish
+from jaxis.engine.loop import Span
+from jaxis.engine.plan import Plan, cached_plan
 from jaxis.engine.problem import Problem
-from jaxis.engine.scouts import misses_mass
-from jaxis.points.counter import Seed, seed_from_key
-from jaxis.weights.conclusion import conclude, keep_top
-from jaxis.weights.estimate import Estimate, Record
-from jaxis.weights.moments import Moments, as_digits, merge_moments, no_draws, summarize
-from jaxis.weights.verdict import Fault, flag
+from jaxis.engine.stream import Job, stream, until_settled
+from jaxis.engine.stretches import run_in_stretches
+from jaxis.engine.tolerance import Tolerance
+from jaxis.inputs import is_traced, require
+from jaxis.points.counter import seed_from_key
+from jaxis.weights.estimate import Estimate
+
+_BRIEF_STRETCHES = 4
+
+_seed = jax.jit(seed_from_key)
 
 
-@functools.partial(jax.jit, static_argnames=("n", "points", "spent"))
 def run(
-    problem: Problem, key: PRNGKeyArray, n: int, points: str, spent: int = 0, faults: Array | int = 0
+    problem: Problem,
+    key: PRNGKeyArray,
+    n: int,
+    points: str,
+    spent: int = 0,
+    faults: Array | int = 0,
+    execution: Execution = PLAIN,
 ) -> Estimate:
     """The estimate from at most n evaluations. Compiled once for each structure of problem.
 
     `spent` and `faults` are those of the search for a proposal, if there was one.
     """
-    plan, seed = make_plan(problem, n, points), seed_from_key(key)
-    frozen = jax.lax.stop_gradient(problem)
-    moments = keep_top(stream(frozen, plan, seed), plan.tail_length)
-    missed = (
-        misses_mass(frozen, moments, seed, plan.scouts)
-        if plan.scouts
-        else jnp.zeros(len(moments.center), bool)
+    devices, tolerance = execution.devices, execution.tolerance
+    posed, key, faults = devices.unpinned((problem, key, faults))
+    fast = points == "iid" and not posed.pathwise and posed.tilt is None
+    problem = with_fast_samplers(posed) if fast else posed
+    fine = execution.watched or devices.mesh is not None
+    plan = cached_plan(problem, n, points, stops=tolerance is not None, fine=fine)
+    if execution.watched or plan.looks or plan.chunks > _BRIEF_STRETCHES * plan.stride * devices.count:
+        job = Job(problem, _seed(key), tolerance, plan, devices)
+        if not is_traced((job, faults)):
+            return run_in_stretches(job, posed, spent, faults, execution)
+    require(
+        execution.checkpoint is None,
+        "A checkpoint cannot be written under jit, vmap or grad. Make the call outside them.",
     )
-    record = Record(
-        moments=with_derivatives(problem, plan, seed, moments),
-        spent=as_digits(spent + plan.draws + plan.scouts),
-        faults=jnp.int32(faults) | flag(Fault.UNREACHED, missed),
-        seeds=seed[None],
-        outputs=problem.outputs,
-    )
-    return conclude(record)
+    estimate = _run(problem, key, tolerance, faults, plan, devices, spent)
+    return dataclasses.replace(devices.unpinned(estimate), proposal=posed.sampled)
 
 
-def stream(problem: Problem, plan: Plan, seed: Seed) -> Moments:
-    """The moments of all the plan's draws, in the memory of one chunk."""
-    draw, evaluate = drawer(problem), evaluator(problem)
+@functools.partial(jax.jit, static_argnames=("plan", "devices", "spent"))
+def _run(
+    problem: Problem,
+    key: PRNGKeyArray,
+    tolerance: Tolerance | None,
+    faults: Array | int,
+    plan: Plan,
+    devices: Devices,
+    spent: int,
+) -> Estimate:
+    def whole(job: Job, faults: Array) -> Estimate:
+        frozen = jax.lax.stop_gradient(job)
+        if tolerance is None:
+            return finish(job, stream(frozen, plan, Span(0, plan.chunks, plan.chunks)), None, spent, faults)
+        moments, reached, _ = until_settled(frozen)
+        return finish(job, moments, reached, spent, faults)
 
-    def part(index: Array) -> Moments:
-        terms = evaluate(draw(chunk_noise(problem, plan, seed, index)), chunk_count(plan, index))
-        return summarize(terms, problem.self_normalize, plan.lanes, plan.replicates)
-
-    return fold(part, merge_moments, no_draws, plan.chunks)
+    return devices.call(whole, Job(problem, seed_from_key(key), tolerance, plan, devices), faults)

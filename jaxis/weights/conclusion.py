@@ -10,16 +10,18 @@ from jaxtyping import Array, Float
 from jaxis.weights.estimate import Estimate, Record
 from jaxis.weights.moments import Moments, add_digits, merge_moments
 from jaxis.weights.terms import ratio
-from jaxis.weights.verdict import judge, tail_shape
+from jaxis.weights.verdict import Fault, judge, tail_shape
+
+# A run tends to stop while a large term is still to come, so the largest seen counts this many times more.
+_STOPPING_MARGIN = 4.0
 
 
 def keep_top(moments: Moments, length: int) -> Moments:
     """The moments with only a tail of this length and its threshold, in descending order."""
     # Without the barrier a later slice merges into top_k's own, and XLA falls back to a full sort.
-    top = jax.lax.optimization_barrier(jax.lax.top_k(moments.tail, min(length + 1, moments.tail.shape[-1])))[
-        0
-    ]
-    return dataclasses.replace(moments, tail=top)
+    # It must not take both of top_k's results, or XLA aborts when it compiles for several devices.
+    top = jax.lax.top_k(moments.tail, min(length + 1, moments.tail.shape[-1]))[0]
+    return dataclasses.replace(moments, tail=jax.lax.optimization_barrier(top))
 
 
 def sampling_variance(moments: Moments) -> Float[Array, " outputs"]:
@@ -49,7 +51,11 @@ def conclude(record: Record) -> Estimate:
     size, deviation = jax.lax.stop_gradient((jnp.abs(mean), jnp.sqrt(moments.spread / draws)))
     weighted = jnp.where((scale.weight_shift == 0) | moments.empty, 0, 2 + jnp.abs(moments.log_unit))
     rounding = limits.eps * ((0.5 + weighted) * size + 2 * deviation)
-    error = jnp.sqrt(jnp.maximum(sampling_variance(moments) + rounding**2, limits.tiny))
+    variance = sampling_variance(moments)
+    if record.stopped:
+        share = jnp.minimum(ratio(moments.largest_residual**2, moments.spread), 1)
+        variance *= 1 + _STOPPING_MARGIN * jax.lax.stop_gradient(share)
+    error = jnp.sqrt(jnp.maximum(variance + rounding**2, limits.tiny))
 
     ess = ratio(sums.weight**2, sums.weight_square)
     pareto_k = tail_shape(moments)
@@ -103,9 +109,11 @@ def merge_records(a: Record, b: Record) -> Record:
     return Record(
         moments=keep_top(moments, max(a.moments.tail.shape[-1], b.moments.tail.shape[-1]) - 1),
         spent=add_digits(a.spent, b.spent),
-        faults=a.faults | b.faults,
+        # A tolerance was asked of one run, not of the whole.
+        faults=(a.faults | b.faults) & ~Fault.TOLERANCE_UNMET.value,
         seeds=jnp.concatenate([a.seeds, b.seeds]),
         outputs=a.outputs,
+        stopped=a.stopped or b.stopped,
     )
 
 
@@ -129,6 +137,7 @@ def pool_records(records: Record) -> Record:
         faults=jnp.bitwise_or.reduce(records.faults),
         seeds=records.seeds.reshape(-1, 2),
         outputs=records.outputs,
+        stopped=records.stopped,
     )
 
 

@@ -1,7 +1,7 @@
 """Estimates as text."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,12 +11,29 @@ from jaxis.weights.outputs import Outputs
 _MOST_SHOWN = 8
 
 
+class Numbers(NamedTuple):
+    """What is shown of an estimate's outputs."""
+
+    value: Any
+    stderr: Any
+    log_value: Any
+    log_stderr: Any
+
+    @staticmethod
+    def of(estimate: Any) -> "Numbers":
+        return Numbers(estimate.value, estimate.stderr, estimate.log_value, estimate.log_stderr)
+
+
+def format_numbers(numbers: Numbers) -> str:
+    """Value ± error for each output, to the second digit of the error."""
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(numbers.value)]
+    leaves = zip(paths, *map(jax.tree.leaves, numbers), strict=True)
+    return ", ".join(f"{path}{': ' if path else ''}{_format_leaf(*leaf)}" for path, *leaf in leaves)
+
+
 def format_estimate(estimate: Any, verdict: str) -> str:
-    """Value ± error, to the second digit of the error, then the diagnostics and the verdict."""
-    fields = (estimate.value, estimate.stderr, estimate.log_value, estimate.log_stderr)
-    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(estimate.value)]
-    leaves = zip(paths, *map(jax.tree.leaves, fields), strict=True)
-    numbers = ", ".join(f"{path}{': ' if path else ''}{_format_leaf(*leaf)}" for path, *leaf in leaves)
+    """The numbers, then the diagnostics and the verdict."""
+    numbers = format_numbers(Numbers.of(estimate))
     n, ess, k = np.max(estimate.n), np.min(estimate.ess), np.max(estimate.pareto_k)
     return f"{numbers} (n = {n:,}, ESS = {ess:,.0f}, k = {k:.2f}) {verdict}"
 

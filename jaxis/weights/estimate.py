@@ -14,7 +14,7 @@ from jaxis.inputs import is_traced, require
 from jaxis.weights.display import format_estimate, locate
 from jaxis.weights.moments import COUNT_RADIX, Moments
 from jaxis.weights.outputs import Outputs
-from jaxis.weights.verdict import explain
+from jaxis.weights.verdict import Fault, explain
 
 
 class UnreliableError(RuntimeError):
@@ -35,6 +35,8 @@ class Record(eqx.Module):
     """What was found wrong by other means than the moments."""
     seeds: UInt32[Array, "runs 2"]
     outputs: Outputs = eqx.field(static=True)
+    stopped: bool = eqx.field(static=True, default=False)
+    """Whether the draws themselves decided how many there would be."""
 
 
 class Estimate(eqx.Module):
@@ -73,6 +75,11 @@ class Estimate(eqx.Module):
         digits = spent.astype(float) if is_traced(spent) else np.asarray(spent, np.int64)
         total = digits[..., 0] * COUNT_RADIX + digits[..., 1]
         return int(total) if isinstance(total, np.integer) else total
+
+    @property
+    def converged(self) -> Bool[Array, ""]:
+        """Whether the error is within `rtol` or `atol`. True for a run that was given neither."""
+        return jnp.all(self.faults & Fault.TOLERANCE_UNMET.value == 0, axis=-1)
 
     def interval(self, level: float = 0.95) -> tuple[PyTree[Array], PyTree[Array]]:
         """The ends of a confidence interval. For a complex value, they bound each part."""
@@ -119,7 +126,7 @@ class Estimate(eqx.Module):
 
 
 def announce(estimate: Estimate, stacklevel: int) -> Estimate:
-    """Warn of an unreliable estimate, unless it is traced. `stacklevel` counts from this function's caller."""
+    """Warn of an unreliable estimate, unless it is traced. `stacklevel` counts from the caller."""
     if not is_traced(estimate.faults) and (complaint := estimate._complaint()):
         warnings.warn(
             f"The estimate is unreliable: {complaint}", UnreliableWarning, stacklevel=stacklevel + 1

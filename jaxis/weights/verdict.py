@@ -33,6 +33,7 @@ class Fault(enum.IntFlag):
     COLLAPSED = enum.auto()
     NOISY = enum.auto()
     UNMIXED = enum.auto()
+    TOLERANCE_UNMET = enum.auto()
 
 
 EXPLANATIONS = {
@@ -92,6 +93,10 @@ EXPLANATIONS = {
     Fault.DOMINATED: (
         "a few draws dominate the error",
         "Raise n, or move the proposal toward those draws with jaxis.fit.",
+    ),
+    Fault.TOLERANCE_UNMET: (
+        "the run ended before its error was within the tolerance",
+        "Raise the ceiling n, loosen rtol or atol, or use a better proposal. A value near zero needs atol.",
     ),
 }
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxis.adaptive.auto.budget import GRADIENT_COST
 from jaxis.adaptive.objectives import finite_or_absent, log_magnitude
+from jaxis.engine.devices import ONE_DEVICE, Devices
 from jaxis.engine.plan import largest_chunk
 from jaxis.engine.problem import Problem
 from jaxis.points.noise import Noise
@@ -27,7 +29,7 @@ class Readings(NamedTuple):
 
 
 class Landscape:
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, devices: Devices = ONE_DEVICE) -> None:
         # A self-normalised estimate needs the whole target, whatever f is.
         self.problem = (
             dataclasses.replace(problem, f=None, event=False) if problem.self_normalize else problem
@@ -35,12 +37,11 @@ class Landscape:
         self.event = self.problem.event
         self.point = problem.source.noise.normal
         self._most = largest_chunk(problem)[0]
-        self._read = jax.jit(batched(self._reading, self.point))
+        self._read = jax.jit(functools.partial(devices.map, batched(self._reading, self.point)))
         self._differentiate: Callable[[Points], tuple[Array, Array]] | None = None
         with contextlib.suppress(ValueError, TypeError, NotImplementedError):  # A black box, or a while loop.
-            self._differentiate = jax.jit(
-                batched(jax.value_and_grad(lambda z: self._reading(z).level), self.point)
-            )
+            slopes = batched(jax.value_and_grad(lambda z: self._reading(z).level), self.point)
+            self._differentiate = jax.jit(functools.partial(devices.map, slopes))
 
     def read(self, z: Points) -> Readings:
         """One evaluation at each point."""

@@ -1,0 +1,40 @@
+"""How a run is carried out, as opposed to what it computes."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+from jaxis.engine.devices import ONE_DEVICE, Devices
+from jaxis.engine.tolerance import Tolerance
+
+
+@dataclasses.dataclass(frozen=True)
+class Execution:
+    devices: Devices = ONE_DEVICE
+    tolerance: Tolerance | None = None
+    progress: bool | None = None
+    """None shows a bar for a long run, if there is a terminal or a notebook to show it in."""
+    checkpoint: Path | None = None
+
+    @staticmethod
+    def of(
+        mesh: Any = None, rtol: Any = None, atol: Any = None, progress: Any = None, checkpoint: Any = None
+    ) -> "Execution":
+        """The execution that a user's keywords ask for."""
+        if not isinstance(progress, bool | None):
+            raise TypeError(f"progress must be True, False, or None for automatic, but is {progress!r}.")
+        if not isinstance(checkpoint, str | os.PathLike | None):
+            raise TypeError(
+                f"checkpoint must be the path of a file, such as 'run.npz', but is {checkpoint!r}."
+            )
+        path = None if checkpoint is None else Path(checkpoint)
+        return Execution(Devices.of(mesh), Tolerance.of(rtol, atol), progress, path)
+
+    @property
+    def watched(self) -> bool:
+        """Whether the user asked for something that happens between stretches, however short the run."""
+        return self.progress is True or self.checkpoint is not None
+
+
+PLAIN = Execution()
