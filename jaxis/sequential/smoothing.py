@@ -53,7 +53,8 @@ def particle_smoother(
     first, dynamics = first_draw(model, gradient), stage_model(model, first_entry(series), gradient)
     threshold = as_fraction(resample_below, "resample_below")
     filtered = run_filter(key, first, dynamics, series, threshold, as_count(n), True).announce()
-    return Smoothed(*_smooth(key, first, dynamics, series, filtered.history), filtered)
+    mean, variance, paths = _smooth(key, first, dynamics, series, filtered.history)
+    return Smoothed(mean, variance, paths, filtered)
 
 
 @jax.jit

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxis.distributions.base import Scalar
-from jaxis.distributions.chi_square import log_chi_square_ratio, log_t_normalizer
+from jaxis.distributions.chi_square import log_t_normalizer
 from jaxis.distributions.elliptical import matmul
 from jaxis.sequential.annealing.target import Target, Vector
 from jaxis.staging.batching import batched
@@ -17,8 +17,8 @@ Blocks = Float[Array, "blocks size size"]
 """A block-diagonal matrix: one block if it is dense, or d blocks if it is diagonal."""
 Rows = Float[Array, "*n d"]
 
-GAUSSIAN = 1e12
-"""Degrees of freedom at which a Student t is a Gaussian."""
+# Whole degrees of freedom make χ² a sum of squares, which compiles far faster than its quantile.
+MOST_DF, _GAUSSIAN = 256, 1e12
 
 
 def times(rows: Rows, matrix: Blocks) -> Rows:
@@ -65,9 +65,9 @@ class Path(NamedTuple):
     """The start's location and scales when the path was laid."""
 
     @classmethod
-    def laid(cls, center: Vector, basis: Blocks, origin: Vector, widths: Vector, df: Any = GAUSSIAN) -> Self:
+    def laid(cls, center: Vector, basis: Blocks, origin: Vector, widths: Vector, df: Any = _GAUSSIAN) -> Self:
         """The path from the distribution with this location and these scales."""
-        df = jnp.asarray(df, widths.dtype)
+        df = jnp.where(df < MOST_DF, jnp.ceil(df), _GAUSSIAN).astype(widths.dtype)
         log_volume = jnp.sum(jnp.linalg.slogdet(basis)[1]) + jnp.sum(jnp.log(widths))
         quadratic = (
             jnp.sum((origin / widths) ** 2),
@@ -78,10 +78,11 @@ class Path(NamedTuple):
             center, basis, *quadratic, df, log_t_normalizer(df, widths.size) - log_volume, origin, widths
         )
 
-    def draw(self, normal: Rows, radial: Array) -> Rows:
+    def draw(self, normal: Rows, radial: Float[Array, "n most_df"]) -> Rows:
         """Draws of the start from standard normals, before any reframing."""
-        log_ratio = jax.vmap(log_chi_square_ratio, (None, 0))(self.df, radial)
-        return self.origin + self.widths * normal * jnp.exp(-log_ratio / 2)[:, None]
+        squares = jnp.where(jnp.arange(MOST_DF, dtype=radial.dtype) < self.df, radial**2, 0)
+        ratio = jnp.where(self.df > MOST_DF, 1, jnp.sum(squares, axis=1, keepdims=True) / self.df)
+        return self.origin + self.widths * normal * jax.lax.rsqrt(ratio)
 
     def locate(self, position: Rows) -> Rows:
         return self.center + times(position, self.basis)

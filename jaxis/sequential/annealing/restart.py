@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool
 
 from jaxis.distributions.elliptical import matmul
 from jaxis.sequential.annealing.fitting import Fit, fit_gaussian
-from jaxis.sequential.annealing.path import GAUSSIAN, Blocks, Path, times
+from jaxis.sequential.annealing.path import Blocks, Path, times
 from jaxis.sequential.annealing.target import Vector
 from jaxis.sequential.annealing.tempering import Run, Settings
 from jaxis.sequential.population import moments
@@ -32,7 +32,7 @@ def main_path(pilot: Run, settings: Settings, exact_prior: bool) -> Path:
     ratios = site.log_density.target + jnp.sum((position / widths) ** 2, axis=1) / 2
     length = jnp.sqrt(moments(ratios, jnp.exp(pilot.log_weights))[1])
     # The further the target is from Gaussian, the heavier the tails that the start needs and can afford.
-    df = jnp.clip(1.5 * widths.size / length, 3, GAUSSIAN)
+    df = jnp.maximum(1.5 * widths.size / length, 3)
     fitted = Path.laid(path.center, matmul(axes.mT, path.basis), 0 * widths, widths, df)
     pilot_length = (pilot.stage - 1) * jnp.sqrt(-jnp.log(settings.ess))
 

@@ -14,7 +14,7 @@ from jaxis.points.noise import random_noise
 from jaxis.sequential.annealing.budget import Budget
 from jaxis.sequential.annealing.fitting import Scatter, fit_gaussian
 from jaxis.sequential.annealing.moves import LONGEST_STEP, Walkers, cooled, hamiltonian_move, kernel_move
-from jaxis.sequential.annealing.path import Evaluate, Path
+from jaxis.sequential.annealing.path import MOST_DF, Evaluate, Path
 from jaxis.sequential.annealing.schedule import next_stage, step_for_ess
 from jaxis.sequential.population import Weights, effective_size, key_at, normalize, take
 from jaxis.staging.staged import Staged
@@ -159,13 +159,13 @@ def temper(
     def unfinished(run: Run) -> Array:
         return jnp.where(pilot, ~run.settling | (run.rounds_left > 0), run.turn < climbing)
 
-    noise = random_noise(substream(seed, "start"), 0, n * (2 * d + 2), 1, dtype)
-    position, momentum = noise.normal[2 * n :].reshape(2, n, d)
+    noise = random_noise(substream(seed, "start"), 0, n, 2 * d + MOST_DF + 1, dtype)
+    position, momentum, radial, _ = jnp.split(noise.normal, [d, 2 * d, 2 * d + MOST_DF], axis=1)
     zero, terms = jnp.zeros((), dtype), 2 * d // blocks + 1
-    site = evaluate(path, path.draw(position, noise.normal[n : 2 * n, 0]))
+    site = evaluate(path, path.draw(position, radial))
     first = Run(
         path=path,
-        walkers=Walkers(site, momentum, 2 * noise.tail[:n, 0]),
+        walkers=Walkers(site, momentum, 2 * noise.tail[:, -1]),
         log_weights=equal,
         founders=jnp.arange(n, dtype=jnp.int32),
         log_evidence=zero,
