@@ -6,10 +6,11 @@ from collections.abc import Callable
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxis.distributions.base import Distribution, Point, Scalar, Traits
 from jaxis.distributions.elliptical import matmul
+from jaxis.distributions.warp import Warp
 from jaxis.points.noise import Noise
 from jaxis.points.transforms import normal_from_tail
 
@@ -25,6 +26,12 @@ class Tilt(eqx.Module):
     factors: Float[Array, "components d d"]
     inverses: Float[Array, "components d d"]
     log_volumes: Float[Array, " components"]
+    warps: Warp | None = None
+    """Shapes for each component's coordinates, which apply before its factor."""
+    warped: Bool[Array, ""] | None = None
+    """Whether they are in use. Which kind of proposal wins is known only at run time."""
+    flare: Float[Array, ""] | None = None
+    """How much the draws beyond the typical radius are pushed outward, before the warps. Zero if unwarped."""
 
     def move(self, noise: Noise) -> Float[Array, " d"]:
         """A draw. The first coordinate picks the component, and its place within that pick is used again."""
@@ -43,20 +50,44 @@ class Tilt(eqx.Module):
         first = normal_from_tail(jnp.where(lower < upper, 1, -1) * jnp.minimum(near, 0.5))
         y = jnp.where(jnp.arange(noise.normal.size) == 0, first, noise.normal.astype(dtype))
 
+        if self.flare is not None:
+            y *= jnp.exp(self.flare * _outward(jnp.sum(y**2), y.size) ** 2)
+
         def place(z: Array, k: Array) -> Array:
-            return jnp.where(chosen == k, self.means[k] + matmul(y, self.factors[k].T), z)
+            t = self._if_warped(k, lambda warp: warp.from_normal(y), y)
+            return jnp.where(chosen == k, self.means[k] + matmul(t, self.factors[k].T), z)
 
         return self._over_components(place, y)
 
     def log_ratio(self, z: Float[Array, " d"]) -> Scalar:
         """The log of the standard normal density over this one."""
-        reference = _half_square(z)
+        reference = _total(z**2 / 2)
 
         def add(total: Array, k: Array) -> Array:
-            own = _half_square(matmul(z - self.means[k], self.inverses[k].T))
+            t = matmul(z - self.means[k], self.inverses[k].T)
+
+            def energy(warp: Warp) -> Scalar:
+                y, log_slopes = warp.to_normal(t)
+                return self._energy(_total(y**2), y.size) - _total(log_slopes)
+
+            own = self._if_warped(k, energy, _total(t**2 / 2))
             return jnp.logaddexp(total, reference - own + (jnp.log(self.weights[k]) - self.log_volumes[k]))
 
         return -self._over_components(add, jnp.full_like(reference, -jnp.inf))
+
+    def _energy(self, square: Scalar, d: int) -> Scalar:
+        """Minus the log density of a flared normal with this squared length, up to the usual constant."""
+        flare = 0 if self.flare is None else self.flare
+        outward = _outward(square, d)
+        slope = jnp.sqrt(1 + 4 * flare * outward)
+        log_push = outward * (slope - 1) / (slope + 1)
+        return square * jnp.exp(-2 * log_push) / 2 + d * log_push + jnp.log(slope)
+
+    def _if_warped(self, k: Array, function: Callable[[Warp], Array], otherwise: Array) -> Array:
+        if self.warps is None:
+            return otherwise
+        warp = jax.tree.map(lambda table: table[k], self.warps)
+        return jax.lax.cond(self.warped, lambda: function(warp), lambda: otherwise)
 
     def _over_components(self, update: Callable[[Array, Array], Array], start: Array) -> Array:
         def step(value: Array, k: Array) -> tuple[Array, None]:
@@ -92,6 +123,11 @@ class Tilted(Distribution):
         return jnp.where(log_base == -math.inf, log_base, log_base - log_ratio)
 
 
-def _half_square(y: Float[Array, " d"]) -> Scalar:
+def _outward(square: Scalar, d: int) -> Scalar:
+    """The log of a length over the median length of d normals, where it is longer."""
+    return 0.5 * jnp.log(jnp.maximum(square / (d * (1 - 2 / (9 * d)) ** 3), 1))
+
+
+def _total(y: Float[Array, " d"]) -> Scalar:
     # On CPU a product is several times faster than a sum over a short axis.
-    return matmul(y**2, jnp.full_like(y, 0.5))
+    return matmul(y, jnp.ones_like(y))

@@ -3,7 +3,7 @@
 import dataclasses
 
 MAX_DIMENSION = 512
-CANDIDATES = 5
+CANDIDATES = 6
 NEWTON_ROUNDS, STEP_FRACTIONS, PROBE_ROUNDS, VALLEY_FRACTIONS = 3, (1.0, 0.5, 0.2, 0.05), 4, (0.5, 0.15)
 GRADIENT_COST = 3
 
@@ -15,6 +15,7 @@ _MOST_MODES = 12
 @dataclasses.dataclass(frozen=True)
 class Budget:
     dimension: int
+    event: bool
     final: int
     """Evaluations for the estimate, its scouts included."""
     pilot: int
@@ -29,24 +30,29 @@ class Budget:
     @property
     def search(self) -> int:
         """The evaluations that the search makes."""
-        per_mode = _per_mode(self.dimension, self.starts)
+        per_mode = _per_mode(self.dimension, self.starts, self.event)
         climbing = (self.climbs + 2) * self.starts * GRADIENT_COST
-        return CANDIDATES * self.pilot + climbing + self.modes * per_mode + self.rounds * self.batch
+        return (
+            (CANDIDATES - self.event) * self.pilot
+            + climbing
+            + self.modes * per_mode
+            + self.rounds * self.batch
+        )
 
 
-def share(n: int, dimension: int) -> Budget | None:
+def share(n: int, dimension: int, event: bool) -> Budget | None:
     """The plan for a budget of n, or None if that is too small to adapt."""
     if dimension > MAX_DIMENSION:
         return None
     final = _final_points(n)
     final += min(final // 127, 1024)
     left = min(n - final, _LONGEST_SEARCH)
-    pilot = _power_of_two(left // 15)
+    pilot = _power_of_two(left // 16)
     # A gradient by differences must fit in the cost of one step of all the starts.
     starts = max(min(int(0.35 * left**0.5), 256), dimension // GRADIENT_COST + 1, 4)
     climbs = max(left // (5 * GRADIENT_COST * starts) - 2, 8)
-    modes = max(min(left // (6 * _per_mode(dimension, starts)), _MOST_MODES, starts), 1)
-    budget = Budget(dimension, final, pilot, starts, climbs, modes, modes + 1, 0, 0)
+    modes = max(min(left // (4 * _per_mode(dimension, starts, event)), _MOST_MODES, starts), 1)
+    budget = Budget(dimension, event, final, pilot, starts, climbs, modes, modes + 1, 0, 0)
     left -= budget.search
     batch = _power_of_two(left // 6)
     if pilot < 16 or batch < 16:
@@ -66,9 +72,17 @@ def _final_points(n: int) -> int:
     return left - left % (_power_of_two(left) // 8)
 
 
-def _per_mode(dimension: int, starts: int) -> int:
-    newton = NEWTON_ROUNDS * (GRADIENT_COST * (dimension + 1) + len(STEP_FRACTIONS))
-    return len(VALLEY_FRACTIONS) * starts + newton + PROBE_ROUNDS * 2 * dimension
+def slice_knots(dimension: int) -> int:
+    """How many points on each side of a mode trace its shape along one axis."""
+    return 14 if dimension <= 32 else 8
+
+
+def _per_mode(dimension: int, starts: int, event: bool) -> int:
+    valleys, hessian = len(VALLEY_FRACTIONS) * starts, GRADIENT_COST * (dimension + 1)
+    if event:
+        return valleys + hessian
+    along_axes = 2 * dimension * (PROBE_ROUNDS + slice_knots(dimension))
+    return valleys + NEWTON_ROUNDS * (hessian + len(STEP_FRACTIONS)) + along_axes
 
 
 def _power_of_two(n: int) -> int:

@@ -1,5 +1,7 @@
 """The modes of an event: the likeliest points of its boundary, and the boundary's shape there."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax.scipy import special
@@ -15,6 +17,17 @@ _STIFFNESS = 25.0
 # Into the event the density falls only exponentially, so the scale is matched this far out.
 _DEVIATIONS = 6.0
 _WIDEST = 1.6
+
+
+class Search(NamedTuple):
+    z: Points
+    level: Array
+    slope: Points
+    merit: Array
+    """Of z, the best point so far."""
+    trial: Points
+    slide: Points
+    damping: Array
 
 
 def find_design_points(
@@ -33,8 +46,10 @@ def find_design_points(
         z, heights, lambda y, top: soft_height(y, landscape.read(y).level, steepness[top]), budget.modes
     )
     centers, d = z[top], z.shape[1]
-    # Without a slope, the way into the event is taken to be away from the origin.
-    inward = choose(steepness[top] > 0, -slope[top], centers)
+    # At a corner or without a slope, the way into the event is taken to be away from the origin.
+    radius = jnp.linalg.norm(centers, axis=1)
+    alignment = -jnp.sum(slope[top] * centers, axis=1) / (steepness[top] * radius)
+    inward = choose((alignment < 0) | (alignment > 0.99) | (radius < 0.1), -slope[top], centers)
     inward /= jnp.linalg.norm(inward, axis=1, keepdims=True)
     beta = jnp.sum(inward * centers, axis=1)
 
@@ -63,28 +78,31 @@ def _project(landscape: Landscape, starts: Points, levels: Array, steps: int) ->
     """Newton steps onto the boundary, with damped slides along it toward the origin (Hasofer and Lind 1974)."""
     has_gradient = landscape.has_gradient(starts)
 
-    def step(state: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], None]:
-        trial, (z, level, slope), last_slide, damping = state[0], state[1:4], *state[4:]
-        new_level, new_slope = landscape.slopes(trial, has_gradient)
-        steepness = jnp.linalg.norm(new_slope, axis=1, keepdims=True)
-        usable = jnp.isfinite(new_level) & jnp.isfinite(steepness[:, 0]) & (steepness[:, 0] > 0)
-        normal = new_slope / steepness
+    def step(state: Search, index: Array) -> tuple[Search, None]:
+        trial = state.trial
+        level, slope = landscape.slopes(trial, has_gradient)
+        steepness = jnp.linalg.norm(slope, axis=1)
+        usable = jnp.isfinite(level) & jnp.isfinite(steepness) & (steepness > 0)
+        normal = slope / steepness[:, None]
         slide = jnp.sum(trial * normal, axis=1, keepdims=True) * normal - trial
-        overshot = jnp.sum(slide * last_slide, axis=1) < 0
-        damping = jnp.where(overshot | ~usable, damping / 2, jnp.minimum(1.3 * damping, 1))
-        limit = 1.5 + jnp.linalg.norm(trial, axis=1, keepdims=True) / 2
+        overshot = jnp.sum(slide * state.slide, axis=1) < 0
+        # At a corner every slide overshoots, yet the search must still forget where it started.
+        damping = jnp.clip(state.damping * jnp.where(overshot, 0.5, 1.3), 2.5 / (index + 5), 1)
+        limit = 1.5 + jnp.linalg.norm(trial, axis=1) / 2
         proposed = (
-            trial
-            + damping[:, None] * slide
-            - jnp.clip(new_level[:, None] / steepness, -limit, limit) * normal
+            trial + damping[:, None] * slide - jnp.clip(level / steepness, -limit, limit)[:, None] * normal
         )
-        kept = choose(usable, trial, z), jnp.where(usable, new_level, level), choose(usable, new_slope, slope)
-        return (
-            choose(usable, proposed, (z + trial) / 2),
-            *kept,
-            choose(usable, slide, last_slide),
-            damping,
+        # The distance from the boundary counts on both sides, so that it is the boundary that is found.
+        merit = -half_square(trial) - (jnp.linalg.norm(trial, axis=1) + 1) * 2 * jnp.abs(level) / steepness
+        better = usable & (merit >= state.merit)
+        best = (
+            choose(better, new, old) for new, old in zip((trial, level, slope, merit), state, strict=False)
+        )
+        retreat = (state.z + trial) / 2
+        return Search(
+            *best, choose(usable, proposed, retreat), choose(usable, slide, state.slide), damping
         ), None
 
-    first = starts, starts, levels, 0 * starts, 0 * starts, jnp.full(len(starts), 0.5, starts.dtype)
-    return jax.lax.scan(step, first, length=steps + 1)[0][1:4]
+    ones = jnp.ones_like(levels)
+    first = Search(starts, levels, 0 * starts, -jnp.inf * ones, starts, 0 * starts, ones / 2)
+    return jax.lax.scan(step, first, jnp.arange(steps + 1, dtype=levels.dtype))[0][:3]

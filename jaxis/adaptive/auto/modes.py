@@ -12,6 +12,7 @@ from jaxis.adaptive.auto.budget import VALLEY_FRACTIONS
 from jaxis.adaptive.auto.landscape import Landscape, Points, half_square
 from jaxis.adaptive.objectives import finite_or_absent, normalized
 from jaxis.distributions.tilt import Tilt
+from jaxis.distributions.warp import Warp
 
 _VALLEY_DEPTH = 0.1
 _NEGLIGIBLE_MASS = 1e-7
@@ -25,6 +26,8 @@ class Modes(NamedTuple):
     scales: Float[Array, "modes d"]
     log_masses: Float[Array, " modes"]
     """-inf for an unused slot."""
+    warps: Warp | None = None
+    """The shape along each axis, in units of its scale."""
 
     def as_tilt(self) -> Tilt:
         inverses = (self.axes / self.scales[:, None]).mT
@@ -77,11 +80,11 @@ def distinct(
 
 def principal_axes(precision: Float[Array, "d d"]) -> tuple[Float[Array, " d"], Float[Array, "d d"]]:
     """Eigenvalues and axes, first those where the precision differs most from the standard normal's."""
-    d = len(precision)
+    diagonal = jnp.diag(jnp.diagonal(precision))
     # Equal eigenvalues would get arbitrary axes. The coordinates' own keep a product a product.
-    tie_break = jnp.arange(d, 0, -1) * (1e-9 if precision.dtype == jnp.float64 else 1e-5)
-    values, axes = jnp.linalg.eigh(
-        precision + jnp.diag(jnp.abs(jnp.diagonal(precision)) * tie_break.astype(precision.dtype))
+    coupled = jnp.linalg.norm(precision - diagonal) > 1e-3 * jnp.linalg.norm(
+        precision - jnp.eye(len(precision))
     )
+    values, axes = jnp.linalg.eigh(jnp.where(coupled, precision, diagonal))
     order = jnp.argsort(-jnp.abs(jnp.log(jnp.maximum(values, 0.05))))
     return values[order], axes[:, order]

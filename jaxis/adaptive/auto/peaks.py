@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from jaxis.adaptive.auto.budget import NEWTON_ROUNDS, PROBE_ROUNDS, STEP_FRACTIONS, Budget
 from jaxis.adaptive.auto.landscape import Landscape, Points, choose, half_square
 from jaxis.adaptive.auto.modes import Modes, distinct, principal_axes
+from jaxis.adaptive.auto.slices import trace_shapes
 from jaxis.adaptive.objectives import finite_or_absent
 
 # Each axis gets the scale of the Gaussian that has fallen as far as the integrand at this many deviations.
@@ -70,8 +71,9 @@ def find_peaks(
         return jnp.minimum(scales * jnp.where(jnp.isnan(change), 1, change), _WIDEST), None
 
     scales = jax.lax.scan(probe, values**-0.5, length=PROBE_ROUNDS)[0]
-    log_masses = jnp.where(used, summit + jnp.sum(jnp.log(scales), axis=1), -jnp.inf)
-    return Modes(z, axes, scales, log_masses), climb.z, climb.height
+    warps, log_areas = trace_shapes(height, z, summit, axes * scales[:, None], values**-0.5 / scales)
+    log_masses = jnp.where(used, summit + log_areas + jnp.sum(jnp.log(scales), axis=1), -jnp.inf)
+    return Modes(z, axes, scales, log_masses, warps), climb.z, climb.height
 
 
 def _climb(landscape: Landscape, starts: Points, levels: Array, steps: int) -> Climb:

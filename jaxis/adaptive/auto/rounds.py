@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxis.adaptive.auto.landscape import Landscape, Points, choose, half_square
 from jaxis.adaptive.auto.surveys import Survey, survey
+from jaxis.adaptive.auto.tilts import heavy_tailed, reweighted
 from jaxis.adaptive.objectives import normalized, score_coefficients
 from jaxis.distributions.tilt import Tilt
 from jaxis.points.counter import Seed
@@ -17,51 +18,57 @@ from jaxis.weights.terms import ratio
 
 # 2 is the variance's gradient, 1 the cross-entropy's. Smaller powers temper weights that are too uneven.
 _POWERS = (2.0, 1.5, 1.0, 0.7, 0.45, 0.3, 0.18, 0.1, 0.05, 0.02, 5e-3, 1e-3, 1e-4, 0.0)
-_STEPS_PER_SAMPLE = 3
+_EXPLORING_SHARE = 0.5
+# The most that one step may change a variance, and move a mean in deviations.
+_MOST_SHRINKAGE, _MOST_GROWTH, _LONGEST_SHIFT = 0.8, 2.0, 3.0
+_BACKGROUND = 0.15
 _ELITE = 0.15
-_LEAST_WEIGHT, _SPARE_WEIGHT = 1e-6, 2e-3
+_LEAST_WEIGHT, _SPARE_WEIGHT, _NEW_WEIGHT = 1e-6, 3e-4, 0.03
 
 
-def improve(landscape: Landscape, tilt: Tilt, seed: Seed, batch: int) -> tuple[Tilt, Survey, Array]:
+def adapt_mixture(landscape: Landscape, start: Tilt, seeds: Array, batch: int) -> tuple[Tilt, Tilt]:
+    """The mixture after a third of the rounds, and at the end, when its spare components are in use too."""
+    rounds = len(seeds)
+    first, last = rounds // 3, max(rounds - 3, rounds // 3)
+    most = -(-len(start.weights) // (last - first + 1))
+
+    def one_round(state: tuple[Tilt, Tilt], index: Array) -> tuple[tuple[Tilt, Tilt], None]:
+        tilt, seen, log_ratio = _improve(landscape, state[1], seeds[index], batch)
+        refined = jax.tree.map(lambda new, old: jnp.where(index == first, new, old), tilt, state[0])
+        added = jnp.where((first <= index) & (index <= last), most, 0)
+        return (refined, _enrich(landscape, tilt, seen, log_ratio, added)), None
+
+    return jax.lax.scan(one_round, (start, start), jnp.arange(rounds))[0]
+
+
+def _improve(landscape: Landscape, tilt: Tilt, seed: Seed, batch: int) -> tuple[Tilt, Survey, Array]:
     """The mixture after one batch of evaluations, the batch, and its log(standard normal / sampler)."""
     live = tilt.weights > 0
     # Every component gets draws to learn from, however little weight it has.
-    sampler = dataclasses.replace(
-        tilt, weights=(tilt.weights + (live / jnp.sum(live)).astype(tilt.weights.dtype)) / 2
-    )
+    sampler = heavy_tailed(reweighted(tilt, tilt.weights + live / jnp.sum(live)), _EXPLORING_SHARE)
     seen = survey(landscape, sampler, seed, batch)
     log_ratio = jax.vmap(sampler.log_ratio)(seen.z)
     order = jnp.argsort(seen.level) if landscape.event else None
-    tilt = jax.lax.fori_loop(
-        0, _STEPS_PER_SAMPLE, lambda _, tilt: _step(landscape, tilt, seen, log_ratio, order), tilt
-    )
+    # In many dimensions a second step on the same draws would fit their noise.
+    steps = max(3 - seen.z.shape[1] // 6, 1)
+    tilt = jax.lax.fori_loop(0, steps, lambda _, tilt: _step(landscape, tilt, seen, log_ratio, order), tilt)
     return tilt, seen, log_ratio
 
 
-def enrich(landscape: Landscape, tilt: Tilt, seen: Survey, log_ratio: Array, seed: Seed) -> Tilt:
-    """Put the spare components where the weights are heaviest, shaped like the component nearest there."""
+def _enrich(landscape: Landscape, tilt: Tilt, seen: Survey, log_ratio: Array, most: Array) -> Tilt:
+    """Put up to `most` spare components at the heaviest draws, each shaped like the component nearest there."""
+    d = seen.z.shape[1]
     log_densities = _log_densities(tilt, seen.z)[1] + jnp.log(tilt.weights)[:, None]
-    excess = 2 * landscape.log_size(seen.level) + log_ratio - jax.nn.logsumexp(log_densities, axis=0)
-    gumbel = jax.random.gumbel(jax.random.wrap_key_data(seed, impl="threefry2x32"), excess.shape, jnp.float32)
-    merit, picks = jax.lax.top_k((excess - jnp.max(excess)).astype(jnp.float32) + gumbel, len(tilt.weights))
+    # What each draw adds to the variance.
+    excess = 2 * landscape.log_size(seen.level) - _log_mixture(log_densities, log_ratio) + log_ratio
+    merit, picks = jax.lax.top_k((excess - jnp.max(excess)).astype(jnp.float32), len(tilt.weights))
     spare = tilt.weights < _SPARE_WEIGHT
     rank = jnp.maximum(jnp.cumsum(spare) - 1, 0)
-    spare &= merit[rank] > -jnp.inf
-    picks = picks[rank]
-    parents = jax.tree.map(lambda x: x[jnp.argmax(log_densities[:, picks], axis=0)], tilt)
-    # The first is a wide twin of its parent, for heavy tails.
-    stretch = jnp.where(rank == 0, 1 + 1.5 / seen.z.shape[1] ** 0.5, 1).astype(seen.z.dtype)
-    children = Tilt(
-        weights=jnp.full_like(tilt.weights, 0.4) / jnp.maximum(jnp.sum(spare), 4),
-        means=choose(
-            rank == 0,
-            parents.means,
-            parents.means + (seen.z[picks] - parents.means) * min(1, (4 / seen.z.shape[1]) ** 0.5),
-        ),
-        factors=parents.factors * stretch[:, None, None],
-        inverses=parents.inverses / stretch[:, None, None],
-        log_volumes=parents.log_volumes + seen.z.shape[1] * jnp.log(stretch),
-    )
+    spare &= (rank < most) & (merit[rank] > -jnp.inf)
+    parents = jax.tree.map(lambda x: x[jnp.argmax(log_densities[:, picks[rank]], axis=0)], tilt)
+    # In many dimensions most of a draw's offset is chance, not a sign of where mass lies.
+    means = parents.means + (seen.z[picks[rank]] - parents.means) * min(1, (6 / d) ** 0.5)
+    children = dataclasses.replace(parents, weights=jnp.full_like(tilt.weights, _NEW_WEIGHT), means=means)
     tilt = jax.tree.map(lambda new, old: choose(spare, new, old), children, tilt)
     return dataclasses.replace(tilt, weights=tilt.weights / jnp.sum(tilt.weights))
 
@@ -74,9 +81,14 @@ def _log_densities(
     return y, half_square(z) - 0.5 * jnp.einsum("kdn,kdn->kn", y, y) - tilt.log_volumes[:, None]
 
 
+def _log_mixture(log_parts: Float[Array, "components n"], log_ratio: Array) -> Float[Array, " n"]:
+    """With the sampler as a background, as heavy tails will be in the end. A stray draw then pulls no Gaussian."""
+    return jnp.logaddexp(jax.nn.logsumexp(log_parts, axis=0), np.log(_BACKGROUND).item() - log_ratio)
+
+
 def _step(landscape: Landscape, tilt: Tilt, seen: Survey, log_ratio: Array, order: Array | None) -> Tilt:
     y, log_densities = _log_densities(tilt, seen.z)
-    log_mixture = jax.nn.logsumexp(log_densities + jnp.log(tilt.weights)[:, None], axis=0)
+    log_mixture = _log_mixture(log_densities + jnp.log(tilt.weights)[:, None], log_ratio)
     # These weights make the batch a sample of each component.
     log_shares = log_densities + log_ratio
     log_terms = landscape.log_size(seen.level) - log_mixture
@@ -144,11 +156,14 @@ def _denoised(y: Float[Array, "d n"], coefficients: Float[Array, " n"], rate: Ar
         + shrunk(common, 2 * noise / max(d - 1, 1)) * ~lead
         + shrunk((diagonal - common) * ~lead, 2 * max(d - 2, 0) * noise)
     )
-    values, vectors = jnp.linalg.eigh(excess * (1 - eye))
-    # Noise alone spreads eigenvalues over a semicircle; one that stands out is overstated by a known amount.
-    cleaned = jnp.sign(values) * jnp.sqrt(jnp.maximum(values**2 - 4 * (d - 1) * noise, 0))
-    spiked = (vectors * cleaned) @ vectors.T
-    change = rate * (jnp.diag(diagonal) + spiked + shrunk(excess * (1 - eye) - spiked, d * (d - 1) * noise))
-    # No variance may fall below a fifth in one step.
-    lowest = jnp.min(jnp.linalg.eigvalsh(change))
-    return rate * shift, jnp.linalg.cholesky(eye + change * jnp.minimum(0.8 / jnp.maximum(-lowest, 1e-6), 1))
+    # Noise alone spreads the eigenvalues as Marchenko and Pastur found, and overstates one that stands out.
+    coupling, crowding = excess * (1 - eye), (d - 1) * jnp.maximum(noise, jnp.max(coefficients) / 3)
+    values, vectors = jnp.linalg.eigh(coupling)
+    cleaned = jnp.sign(values) * jnp.sqrt(jnp.maximum((values - crowding) ** 2 - 5 * crowding, 0))
+    spiked = (vectors * jnp.where((values > 0) | (crowding < 0.3), cleaned, 0)) @ vectors.T * (1 - eye)
+    change = rate * (jnp.diag(diagonal) + spiked + shrunk(coupling - spiked, 1.2 * d * (d - 1) * noise))
+
+    extremes = jnp.linalg.eigvalsh(change)
+    excess_step = jnp.maximum(-extremes[0] / _MOST_SHRINKAGE, extremes[-1] / _MOST_GROWTH)
+    shift *= rate / jnp.maximum(rate * jnp.linalg.norm(shift) / _LONGEST_SHIFT, 1)
+    return shift, jnp.linalg.cholesky(eye + change / jnp.maximum(excess_step, 1))

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.scipy import special
 from jaxtyping import Array, Float, Int
 
 from jaxis.adaptive.auto.landscape import Landscape, Points
@@ -15,7 +16,7 @@ from jaxis.weights.terms import ratio
 
 _BLOCKS = 16
 # A pilot's predictions are rough. Plain sampling is the safest, so the others must beat it by this factor.
-_MARGIN = 2.0
+_MARGIN = 4.0
 
 
 class Survey(NamedTuple):
@@ -65,3 +66,14 @@ def best_candidate(
     error = (variance + jnp.sum(unreached * jnp.minimum(terms, final), axis=1)) / final + never_drawn**2
     error = jnp.where(jnp.isnan(error), jnp.inf, error).at[0].divide(_MARGIN)
     return jnp.argmin(error), log_total
+
+
+def by_importance(landscape: Landscape, plain: Survey) -> Int[Array, " d"]:
+    """The coordinates in order of their effect alone, since the first Sobol' coordinates are the most even."""
+    log_size = landscape.log_size(plain.level)
+    values = normalized(log_size) * jnp.nan_to_num(plain.sign)
+    values -= jnp.mean(values)
+    waves = jnp.cos(jnp.pi * jnp.arange(1, 4)[:, None, None] * special.ndtr(plain.z))
+    effects = 2 * jnp.sum((values @ waves.astype(values.dtype)) ** 2, axis=0)
+    # Coordinates whose effect is lost in the noise keep the user's order.
+    return jnp.argsort(-jnp.where(effects > 6 * jnp.sum(values**2), effects, 0), stable=True)

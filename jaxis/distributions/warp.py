@@ -1,0 +1,65 @@
+"""Monotone maps that give each coordinate of a Gaussian any other one-dimensional shape."""
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy import special
+from jaxtyping import Array, Float
+
+CELLS = 256
+MIDDLES = np.linspace(-1, 1, 2 * CELLS + 1)[1::2]
+"""The middle of each cell, as a fraction of the reach."""
+# The outermost cells are this steep, so that every normal has a place within the table.
+_WALL = 30.0
+_LEAST_STEP = 1e-3
+
+
+class Warp(eqx.Module):
+    """Takes t to a standard normal y, linearly between knots that are evenly spaced in asinh(t / width)."""
+
+    width: Float[Array, "*batch d"]
+    reach: Float[Array, "*batch d"]
+    """The knots run from -reach to reach."""
+    normals: Float[Array, "*batch d knots"]
+
+    @staticmethod
+    def from_masses(width: Array, reach: Array, masses: Float[Array, "*batch d cells"]) -> "Warp":
+        """The warp that gives each cell its share of the masses."""
+        masses /= jnp.sum(masses, axis=-1, keepdims=True)
+        below, above = (
+            jnp.cumsum(masses, axis=-1)[..., :-1],
+            jnp.cumsum(masses[..., ::-1], axis=-1)[..., -2::-1],
+        )
+        size = special.ndtri(jnp.maximum(jnp.minimum(below, above), 1e-20))
+        inner = jnp.where(below < above, size, -size)
+        steps = jnp.maximum(jnp.diff(inner, axis=-1), _LEAST_STEP)
+        sides = [(0, 0)] * (steps.ndim - 1)
+        normals = jnp.cumsum(
+            jnp.pad(jnp.pad(steps, [*sides, (1, 1)], constant_values=_WALL), [*sides, (1, 0)]), axis=-1
+        )
+        return Warp(
+            width, reach, normals + (inner[..., CELLS // 2 - 1] - normals[..., CELLS // 2])[..., None]
+        )
+
+    def from_normal(self, y: Float[Array, " d"]) -> Float[Array, " d"]:
+        cell = jnp.zeros(y.shape, jnp.int32)
+        for bit in reversed(range(CELLS.bit_length() - 1)):
+            cell = jnp.where(self._knot(cell + 2**bit) < y, cell + 2**bit, cell)
+        position = cell + (y - self._knot(cell)) / (self._knot(cell + 1) - self._knot(cell))
+        return self.width * jnp.sinh(self.reach * (position * (2 / CELLS) - 1))
+
+    def to_normal(self, t: Float[Array, " d"]) -> tuple[Float[Array, " d"], Float[Array, " d"]]:
+        """y, and log(dy/dt)."""
+        stretch = jnp.sqrt(self.width**2 + t**2)
+        position = (jnp.sign(t) * jnp.log((jnp.abs(t) + stretch) / self.width) / self.reach + 1) * (CELLS / 2)
+        cell = jnp.clip(position, 0, CELLS - 1).astype(jnp.int32)
+        step = self._knot(cell + 1) - self._knot(cell)
+        return self._knot(cell) + (position - cell) * step, jnp.log(
+            step * (CELLS / 2) / (self.reach * stretch)
+        )
+
+    def _knot(self, index: Array) -> Array:
+        rows = jnp.arange(len(index), dtype=jnp.int32) * (CELLS + 1)
+        return (
+            self.normals.ravel().at[rows + index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        )
