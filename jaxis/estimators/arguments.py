@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Callable
 from typing import Any, TypedDict
 
@@ -14,7 +15,7 @@ from jaxis.adaptive.auto.adapt import run_adaptively
 from jaxis.distributions.base import Point
 from jaxis.distributions.convert import is_log_density
 from jaxis.distributions.uniform import Box
-from jaxis.distributions.wrapped import with_fast_samplers
+from jaxis.engine.execution import Execution
 from jaxis.engine.posing import pose
 from jaxis.engine.problem import Problem
 from jaxis.engine.run import run
@@ -36,6 +37,16 @@ class Options(TypedDict, total=False):
     """A pair `(function, known mean)`, or a list of such pairs."""
     shape: int | tuple[int, ...]
     """The shape of a point, for an automatic proposal when no distribution or bounds show it."""
+    mesh: Any
+    """A `jax.sharding.Mesh`, or a list such as `jax.devices()`, to share the draws."""
+    rtol: Any
+    """Stop once every standard error is within this fraction of its value. `n` is then a ceiling."""
+    atol: Any
+    """Stop once every standard error is below this, or within `rtol`."""
+    progress: bool | None
+    """Whether to show a bar. By default a long run shows one in a terminal or a notebook."""
+    checkpoint: str | os.PathLike | None
+    """A file in which the run keeps its state, and from which the same call goes on."""
 
 
 def pose_for(
@@ -46,7 +57,7 @@ def pose_for(
     log_factor: Callable[[Point], Any] | None = None,
     **settings: Any,
 ) -> Problem:
-    """As `pose`, but the proposal may be "auto". Without a target to draw from, that starts from all of space."""
+    """As `pose`, but the proposal may be "auto". With nothing to draw from, that starts from all of space."""
     if isinstance(proposal, str):
         as_choice(proposal, "proposal, unless it is a distribution,", ("auto",))
         proposal = None
@@ -70,19 +81,18 @@ def answer(key: PRNGKeyArray, problem: Problem, n: Any, proposal: Any, options: 
     )
     require(
         points == "iid" or mapped,
-        f"points={points!r} needs a distribution with a map from uniforms or normals, but this one can only sample "
-        "from a key. Use points='iid', a proposal such as jaxis.Gaussian, or give it a from_normal method.",
+        f"points={points!r} needs a distribution with a map from uniforms or normals, but this one can only "
+        "sample from a key. Use points='iid', a proposal such as jaxis.Gaussian, or give it a from_normal "
+        "method.",
     )
     if gradient == "pathwise":
         problem = dataclasses.replace(problem, pathwise=True)
     if options.get("controls") is not None:
         problem = _with_controls(problem, options.get("controls"))
-    if automatic:
-        problem, estimate = run_adaptively(problem, key, n, points)
-    else:
-        fast = points == "iid" and not problem.pathwise and problem.tilt is None
-        estimate = run(with_fast_samplers(problem) if fast else problem, key, n, points)
-    return announce(dataclasses.replace(estimate, proposal=problem.sampled), stacklevel=3)
+    execution = Execution.of(*map(options.get, ("mesh", "rtol", "atol", "progress", "checkpoint")))
+    key = execution.devices.agreed(key, n)
+    estimate = (run_adaptively if automatic else run)(problem, key, n, points, execution=execution)
+    return announce(estimate, stacklevel=3)
 
 
 def _shape(function: Any, shape: int | tuple[int, ...] | None) -> tuple[int, ...]:
@@ -115,7 +125,8 @@ def _with_controls(problem: Problem, controls: Any) -> Problem:
             ):
                 require(
                     jnp.shape(as_float_array(mean, "A control's mean")) in ((), jnp.shape(leaf)),
-                    f"A control returns shape {jnp.shape(leaf)}. Give one known mean for each entry, or one for all.",
+                    f"A control returns shape {jnp.shape(leaf)}. Give one known mean for each entry, or one "
+                    "for all.",
                 )
                 values.append(jnp.ravel(leaf))
                 means.append((mean, jnp.size(leaf)))  # pyright: ignore[reportArgumentType]

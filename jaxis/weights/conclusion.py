@@ -53,8 +53,7 @@ def conclude(record: Record) -> Estimate:
     rounding = limits.eps * ((0.5 + weighted) * size + 2 * deviation)
     variance = sampling_variance(moments)
     if record.stopped:
-        share = jnp.minimum(ratio(moments.largest_residual**2, moments.spread), 1)
-        variance *= 1 + _STOPPING_MARGIN * jax.lax.stop_gradient(share)
+        variance += _stopping_margin(jax.lax.stop_gradient(record))
     error = jnp.sqrt(jnp.maximum(variance + rounding**2, limits.tiny))
 
     ess = ratio(sums.weight**2, sums.weight_square)
@@ -139,6 +138,20 @@ def pool_records(records: Record) -> Record:
         outputs=records.outputs,
         stopped=records.stopped,
     )
+
+
+def _stopping_margin(record: Record) -> Float[Array, " outputs"]:
+    """What is added to the variance of a run that stopped because its variance looked small."""
+    moments = record.moments
+    replicates, tail, total = moments.sums.base.size, moments.tail, jnp.sum(moments.sums.base)
+    largest = ratio(moments.largest_residual, total) ** 2
+    if replicates == 1:
+        return _STOPPING_MARGIN * largest
+    # Even points leave only the range of the outermost stratum, which holds one point of each replicate.
+    outermost = ratio(tail[:, 0] - tail[:, min(replicates, tail.shape[-1] - 1)], total) ** 2
+    # At a jump the replicates may all agree by chance, and yet be wrong by a few draws.
+    jumps = record.outputs.boolean | (outermost == 0)
+    return _STOPPING_MARGIN * (outermost + jnp.where(jumps, largest, 0))
 
 
 def _one_more(moments: Moments, ess: Array) -> Float[Array, ""]:
