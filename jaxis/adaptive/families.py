@@ -1,7 +1,6 @@
 """What `fit` can train: a state, the steps that an optimiser takes from it, and the distribution it stands for."""
 
 import abc
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -71,7 +70,7 @@ class Whitened(Family):
             changes["scale"] = state.scale * jnp.exp(coordinates["log_scale"])
         if "shear" in coordinates:
             # The noise of d steps adds up in each row.
-            shear = jnp.tril(coordinates["shear"], -1) / math.sqrt(state.mean.size)
+            shear = jnp.tril(coordinates["shear"], -1) / state.mean.size**0.75
             changes["scale"] += matmul(state.scale, shear)
         if "log_df" in coordinates:
             changes["df"] = jnp.clip(state.df * jnp.exp(coordinates["log_df"]), 0.5, 1e3)

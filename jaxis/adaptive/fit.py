@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -14,7 +15,14 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from jaxis.adaptive.defence import defended
 from jaxis.adaptive.families import Family, choose_family
-from jaxis.adaptive.objectives import POWERS, finite_or_absent, log_magnitude, normalized, score_coefficients
+from jaxis.adaptive.objectives import (
+    POWERS,
+    finite_or_absent,
+    log_magnitude,
+    normalized,
+    score_coefficients,
+    steepest_power,
+)
 from jaxis.distributions.base import Distribution
 from jaxis.distributions.convert import as_distribution, is_log_density
 from jaxis.distributions.elliptical import Elliptical, Gaussian
@@ -32,10 +40,11 @@ from jaxis.points.counter import Seed, seed_from_key, substream
 from jaxis.points.noise import Noise
 from jaxis.staging.batching import batched
 from jaxis.weights.estimate import Estimate, announce
-from jaxis.weights.terms import Terms
+from jaxis.weights.terms import Terms, ratio
 
 # Until f is first seen to be nonzero, the proposal widens by this factor a step, for this many steps.
-_WIDENING, _WIDENING_STEPS = 1.05, 25
+_WIDENING, _WIDENING_STEPS = 1.05, 14
+_VENTURES, _VENTURE_SCALE = 0.7, 3.0
 _CHECK_BATCHES = 8
 _PILOT = 4096
 
@@ -173,9 +182,13 @@ def _steps(
             terms = evaluator(current)(draws, None)
             return draws.point, terms.values.T, terms.log_weights
 
-        points, values, log_weights = devices.map(evaluate, chunk_noise(current, plan, seed, index))
+        noise, log_shares = _venturing(current, plan, seed, index)
+        points, values, log_weights = devices.map(evaluate, noise)
         log_terms = _log_terms(Terms(values.T, log_weights), current)
-        coefficients = score_coefficients(log_terms, power)
+        tempered = jnp.minimum(steepest_power(log_terms, log_shares), power)
+        coefficients = score_coefficients(
+            log_terms, jnp.where(2 * index < steps, tempered, power), log_shares
+        )
 
         def loss(coordinates: PyTree[Array]) -> Array:
             proposal = posed(family.at(state, coordinates)).source
@@ -189,8 +202,9 @@ def _steps(
         state = family.at(state, optax.apply_updates(origin, update))
         found |= jnp.any(log_terms > -jnp.inf)
         state = family.widened(state, jnp.where(found | (index >= _WIDENING_STEPS), 1, _WIDENING))
-        shares = normalized(log_terms)
-        variance = jnp.where(jnp.any(shares > 0), jnp.var(batch * shares), jnp.inf)
+        sizes = normalized(log_terms + log_shares)
+        variance = jnp.sum(ratio((sizes - normalized(log_shares)) ** 2, normalized(log_shares)))
+        variance = jnp.where(jnp.any(sizes > 0), variance, jnp.inf)
         return _Descent(state, memory, found, history.at[index].set(variance.astype(history.dtype)), seed)
 
     return jax.lax.fori_loop(start, stop, step, descent)
@@ -200,6 +214,23 @@ def _steps(
 def _conclude(problem: Problem, family: Family, descent: _Descent, key: PRNGKeyArray, batch: int) -> Fit:
     final = _posed(*jax.lax.stop_gradient((problem, family, descent.state)))
     return Fit(final.source, descent.state, descent.history, run(final, key, _CHECK_BATCHES * batch, "iid"))
+
+
+def _venturing(
+    problem: Problem, plan: Plan, seed: Seed, index: Array
+) -> tuple[Noise, Float[Array, " batch"]]:
+    """A batch of noise with a few coordinates stretched, and the log weights that undo this.
+
+    Much of a variance can come from draws that are too rare to turn up in any batch of the proposal's own.
+    """
+    noise = chunk_noise(problem, plan, seed, index)
+    if not problem.source.traits.mapped:
+        return noise, jnp.zeros_like(noise.tail[:, 0])
+    rate = min(_VENTURES / problem.source.noise_size, 0.1)
+    chosen = jnp.abs(chunk_noise(problem, plan, substream(seed, "venture"), index).tail) < rate / 2
+    z = noise.normal * jnp.where(chosen, _VENTURE_SCALE, 1)
+    stretched = math.log(rate / _VENTURE_SCALE) + z**2 / 2 * (1 - _VENTURE_SCALE**-2)
+    return Noise.from_normal(z), -jnp.sum(jnp.logaddexp(math.log1p(-rate), stretched), axis=-1)
 
 
 def _log_terms(terms: Terms, problem: Problem) -> Float[Array, " batch"]:

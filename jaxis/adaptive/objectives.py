@@ -6,11 +6,14 @@ for t². Holding the draws fixed matters: the pathwise gradient of the variance 
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxis.weights.terms import ratio
 
 POWERS = {"variance": 2.0, "cross_entropy": 1.0}
+
+_TEMPERED = np.array([2, 1.5, 1, 0.7, 0.45, 0.3, 0.18, 0.1, 0.05, 0.02, 5e-3, 1e-3, 1e-4, 0], np.float32)
 
 
 def normalized(log_weights: Float[Array, "*batch n"]) -> Float[Array, "*batch n"]:
@@ -27,9 +30,26 @@ def score_coefficients(
 
     `log_shares` reweights draws that came from another distribution than the one being fitted.
     """
-    pull = normalized(power * log_terms + log_shares)
+    pull = normalized(_raised(log_terms, power) + log_shares)
     baseline = normalized(jnp.zeros_like(log_terms) + log_shares)
     return jnp.where(jnp.any(pull > 0, axis=-1, keepdims=True), pull - baseline, 0)
+
+
+def steepest_power(log_terms: Float[Array, "*batch n"], log_shares: Array) -> Float[Array, " *batch"]:
+    """The largest power up to 2 that leaves enough effective draws. Far from the optimum, t² leaves one."""
+    log_shares = jnp.broadcast_to(log_shares, log_terms.shape)
+    top = jnp.max(log_terms, axis=-1, keepdims=True)
+    powers = _TEMPERED.reshape(-1, *[1] * log_terms.ndim)
+    tempered = normalized(
+        _raised((log_terms - top).astype(jnp.float32), powers) + log_shares.astype(jnp.float32)
+    )
+    sizes = ratio(jnp.ones(()), jnp.sum(tempered**2, axis=-1))
+    needed = jnp.minimum(0.5 * sizes[-1], jnp.maximum(0.15 * sizes[-1], 20))
+    return jnp.asarray(_TEMPERED, log_terms.dtype)[jnp.argmax(sizes >= needed, axis=0)]
+
+
+def _raised(log_terms: Array, power: Array | np.ndarray | float) -> Array:
+    return jnp.where(log_terms > -jnp.inf, power * log_terms, -jnp.inf)
 
 
 def log_magnitude(values: Float[Array, "outputs *draws"]) -> Float[Array, " *draws"]:

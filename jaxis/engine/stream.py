@@ -41,6 +41,7 @@ class Job(eqx.Module):
             seeds=self.seed[None],
             outputs=self.problem.outputs,
             stopped=self.tolerance is not None,
+            guarded=self.plan.points == "net",
         )
 
 

@@ -59,7 +59,7 @@ def conclude(record: Record) -> Estimate:
     ess = ratio(sums.weight**2, sums.weight_square)
     pareto_k = tail_shape(moments)
     no_hits = outputs.either_part(moments.empty, jnp.logical_and)
-    faults = record.faults | judge(moments, pareto_k, ess, no_hits, rounding)
+    faults = record.faults | judge(moments, pareto_k, ess, no_hits, rounding, record.guarded)
 
     # In two halves, since a tiny value may go with a weight that overflows alone.
     half = jnp.exp(jnp.where(moments.empty, 0, moments.log_unit / 2))
@@ -113,6 +113,7 @@ def merge_records(a: Record, b: Record) -> Record:
         seeds=jnp.concatenate([a.seeds, b.seeds]),
         outputs=a.outputs,
         stopped=a.stopped or b.stopped,
+        guarded=a.guarded and b.guarded,
     )
 
 
@@ -137,6 +138,7 @@ def pool_records(records: Record) -> Record:
         seeds=records.seeds.reshape(-1, 2),
         outputs=records.outputs,
         stopped=records.stopped,
+        guarded=records.guarded,
     )
 
 

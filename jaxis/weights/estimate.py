@@ -37,6 +37,8 @@ class Record(eqx.Module):
     outputs: Outputs = eqx.field(static=True)
     stopped: bool = eqx.field(static=True, default=False)
     """Whether the draws themselves decided how many there would be."""
+    guarded: bool = eqx.field(static=True, default=False)
+    """Whether the draws are one Sobol' sequence from an automatic proposal. See `verdict.Limits`."""
 
 
 class Estimate(eqx.Module):

@@ -1,6 +1,7 @@
 """Whether an error bar can be trusted. No single statistic tells, so each way of failing has its own test."""
 
 import enum
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +12,22 @@ from jaxis.weights.pareto import fit_pareto
 from jaxis.weights.terms import ratio
 
 MIN_DRAWS = 25
-_INFINITE_VARIANCE_K = 0.5
-_HEAVY_TAIL_SHARE = 0.05
-_DOMINANT_SHARE = 0.125
 # No light-tailed sample has a draw this many standard deviations out.
 _OUTLIER = 8.0
+
+
+class Limits(NamedTuple):
+    """How heavy a tail may be, with the share of the squared deviations that the largest term may hold."""
+
+    pareto_k: float
+    heavy_tail_share: float
+    dominant_share: float
+
+
+_USUAL = Limits(0.5, 0.05, 0.125)
+# An automatic proposal has heavy tails of its own, and an error bar that errs on the wide side. Its intervals
+# cover up to these limits (benchmarks/accuracy.py).
+_GUARDED = Limits(0.7, 0.2, 0.4)
 
 
 class Fault(enum.IntFlag):
@@ -115,10 +127,17 @@ def tail_shape(moments: Moments) -> Float[Array, " outputs"]:
 
 
 def judge(
-    moments: Moments, pareto_k: Array, ess: Array, no_hits: Bool[Array, " outputs"], rounding: Array
+    moments: Moments,
+    pareto_k: Array,
+    ess: Array,
+    no_hits: Bool[Array, " outputs"],
+    rounding: Array,
+    guarded: bool,
 ) -> Int[Array, " outputs"]:
     """Each output's faults, as bits. `rounding` is the size of a term's rounding error."""
-    share = _share(moments)
+    share, limits = _share(moments), _GUARDED if guarded else _USUAL
+    # With no tail to fit, the draws that dominate are a handful of hits, which nothing guards against.
+    dominant = jnp.where(pareto_k == -jnp.inf, _USUAL.dominant_share, limits.dominant_share)
     scattered = moments.largest_residual > 64 * rounding
     tests = {
         Fault.NOT_FINITE: ~jnp.isfinite(moments.mean + moments.spread + moments.sums.weight),
@@ -126,8 +145,8 @@ def judge(
         Fault.TOO_FEW: moments.draws < MIN_DRAWS,
         Fault.NO_HITS: no_hits,
         Fault.LOW_ESS: moments.self_normalize & (ess < MIN_DRAWS - 0.01),
-        Fault.HEAVY_TAIL: scattered & (pareto_k > _INFINITE_VARIANCE_K) & (share > _HEAVY_TAIL_SHARE),
-        Fault.DOMINATED: scattered & (share > _DOMINANT_SHARE) & (share * moments.draws > _OUTLIER**2),
+        Fault.HEAVY_TAIL: scattered & (pareto_k > limits.pareto_k) & (share > limits.heavy_tail_share),
+        Fault.DOMINATED: scattered & (share > dominant) & (share * moments.draws > _OUTLIER**2),
     }
     return jnp.asarray(sum(flag(fault, failed) for fault, failed in tests.items()), jnp.int32)
 

@@ -11,13 +11,11 @@ from jaxtyping import Array, Float
 from jaxis.adaptive.auto.landscape import Landscape, Points, choose, half_square
 from jaxis.adaptive.auto.surveys import Survey, survey
 from jaxis.adaptive.auto.tilts import heavy_tailed, reweighted
-from jaxis.adaptive.objectives import normalized, score_coefficients
+from jaxis.adaptive.objectives import normalized, score_coefficients, steepest_power
 from jaxis.distributions.tilt import Tilt
 from jaxis.points.counter import Seed
 from jaxis.weights.terms import ratio
 
-# 2 is the variance's gradient, 1 the cross-entropy's. Smaller powers temper weights that are too uneven.
-_POWERS = (2.0, 1.5, 1.0, 0.7, 0.45, 0.3, 0.18, 0.1, 0.05, 0.02, 5e-3, 1e-3, 1e-4, 0.0)
 _EXPLORING_SHARE = 0.5
 # The most that one step may change a variance, and move a mean in deviations.
 _MOST_SHRINKAGE, _MOST_GROWTH, _LONGEST_SHIFT = 0.8, 2.0, 3.0
@@ -99,13 +97,13 @@ def _step(landscape: Landscape, tilt: Tilt, seen: Survey, log_ratio: Array, orde
         threshold = seen.level[order][jnp.argmax(reached >= _ELITE, axis=1), None]
         aims = jnp.where((seen.level < 0) | (seen.level < threshold), -log_mixture, -jnp.inf)
 
-    hits = aims > -jnp.inf
-    aims, hit_shares = jnp.where(hits, aims, 0), jnp.where(hits, log_shares, -jnp.inf)
-    power = _steepest_power(aims, hit_shares)
-    coefficients = score_coefficients(jnp.where(hits, power[:, None] * aims, -jnp.inf), 1.0, log_shares)
+    power = steepest_power(aims, log_shares)
+    coefficients = score_coefficients(aims, power[:, None], log_shares)
     shift, stretch = jax.vmap(_denoised)(y, coefficients, 1 / jnp.maximum(power, 1))
     # A component that found nothing looks further afield.
-    stretch = choose(jnp.any(hits, axis=1), stretch, 1.1 * jnp.eye(y.shape[1], dtype=y.dtype) + 0 * stretch)
+    stretch = choose(
+        jnp.any(aims > -jnp.inf, axis=1), stretch, 1.1 * jnp.eye(y.shape[1], dtype=y.dtype) + 0 * stretch
+    )
 
     weights = normalized(jnp.log(tilt.weights) + jax.nn.logsumexp(log_terms + log_shares, axis=1))
     weights = jnp.where(jnp.any(weights > 0), weights, tilt.weights)
@@ -120,18 +118,6 @@ def _step(landscape: Landscape, tilt: Tilt, seen: Survey, log_ratio: Array, orde
     sound = jnp.isfinite(moved.log_volumes + jnp.sum(moved.means, axis=1))
     kept = jax.tree.map(lambda new, old: choose(sound & (tilt.weights > 0), new, old), moved, tilt)
     return dataclasses.replace(kept, weights=moved.weights)
-
-
-def _steepest_power(aims: Float[Array, "components n"], log_shares: Array) -> Float[Array, " components"]:
-    """The largest power of the terms that leaves each component enough effective draws."""
-    powers = np.array(_POWERS, np.float32)
-    centered = aims - jnp.max(
-        jnp.where(log_shares > jnp.max(log_shares, 1, keepdims=True) - 10, aims, -jnp.inf), 1, keepdims=True
-    )
-    tempered = normalized(powers[:, None, None] * centered.astype(np.float32) + log_shares.astype(np.float32))
-    sizes = ratio(jnp.ones(()), jnp.sum(tempered**2, axis=-1))
-    needed = jnp.minimum(0.5 * sizes[-1], jnp.maximum(0.15 * sizes[-1], 20))
-    return jnp.asarray(powers, aims.dtype)[jnp.argmax(sizes >= needed, axis=0)]
 
 
 def _denoised(y: Float[Array, "d n"], coefficients: Float[Array, " n"], rate: Array) -> tuple[Array, Array]:

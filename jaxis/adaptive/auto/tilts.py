@@ -58,7 +58,7 @@ def heavy_tailed(tilt: Tilt, share: float) -> Tilt:
     dtype, reach = tilt.means.dtype, np.arcsinh(_TAIL_REACH / _TAIL_WIDTH)
     edges = _TAIL_WIDTH * np.sinh(reach * np.linspace(-1, 0, CELLS // 2 + 1))
     flare = share * (2 * tilt.means.shape[1]) ** 0.5 * 1.5
-    wide = min(0.5 * share / tilt.means.shape[1], 0.1)
+    wide = min(1.5 * share / tilt.means.shape[1], 0.1)
     half = np.diff((1 - wide) * special.ndtr(edges) + wide * special.stdtr(3, edges / _TAIL_WIDTH))
     one = Warp.from_masses(*(jnp.asarray(x, dtype) for x in (_TAIL_WIDTH, reach, np.r_[half, half[::-1]])))
     warps = jax.tree.map(lambda x: jnp.broadcast_to(x, tilt.means.shape + x.shape), one)
