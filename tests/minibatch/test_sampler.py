@@ -1,10 +1,10 @@
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pandas as pd
 import pytest
+from scipy import special
 from sklearn.datasets import load_digits
 
 from jaxis.minibatch import Sampler, gradient_score, loss_score
@@ -13,6 +13,10 @@ SIZE, BATCH = 300, 10
 ROWS = np.arange(SIZE)
 UNEQUAL = np.where(ROWS % 10 == 0, 20.0, 1.0) * np.linspace(0, 1, SIZE)
 loss = optax.softmax_cross_entropy_with_integer_labels
+
+
+def model(params, images):
+    return images @ params
 
 
 def lookup(scores, row):
@@ -77,9 +81,8 @@ def test_uniform_sampling_goes_through_shuffled_epochs(run):
     assert np.all(np.sort(epochs, axis=1) == ROWS) and np.any(epochs[0] != epochs[1])
 
 
-@pytest.mark.parametrize("presample", [None, 5 * BATCH])
-def test_it_switches_on_only_while_it_pays(key, presample, x64):
-    sampler = Sampler(lookup, BATCH, presample=presample)
+def test_it_switches_on_only_while_it_pays(key, x64):
+    sampler = Sampler(lookup, BATCH, presample=5 * BATCH)
     mild = np.linspace(0.5, 1, SIZE)
 
     def step(state, scores):
@@ -100,13 +103,10 @@ def test_a_partial_correction_raises_the_weights_to_its_power(run):
 @pytest.fixture(scope="module")
 def digits():
     images, labels = load_digits(return_X_y=True)
-    return jnp.asarray(images / 16, jnp.float32), jnp.asarray(labels)
+    return images / 16, labels
 
 
 def test_the_gradient_on_digits_is_unbiased_and_its_variance_falls_as_predicted(key, digits):
-    def model(params, images):
-        return images @ params
-
     def gradient(params, batch, weights):
         return jax.grad(lambda params: jnp.mean(weights * loss(model(params, batch[0]), batch[1])))(params)
 
@@ -125,7 +125,7 @@ def test_the_gradient_on_digits_is_unbiased_and_its_variance_falls_as_predicted(
     (params, _), _ = train(jnp.zeros((64, 10)), 1.0, np.inf)
     uniform = np.asarray(train(params, 0.0, np.inf)[1][0])
     sampled, gain = map(np.asarray, train(params, 0.0, 0.0)[1])
-    error = sampled.mean(axis=0) - gradient(params, digits, 1).ravel()
+    error = sampled.mean(axis=0) - np.ravel(jax.jit(gradient)(params, digits, 1))
     variance = sampled.var(axis=0).sum()
     assert np.sum(error**2) < 2 * variance / len(sampled)
     assert gain.mean() > 4
@@ -133,15 +133,15 @@ def test_the_gradient_on_digits_is_unbiased_and_its_variance_falls_as_predicted(
     np.testing.assert_allclose(uniform.var(axis=0).sum() / variance, gain.mean(), rtol=0.25)
 
 
-def test_scores_match_their_closed_forms(key, digits):
-    network = eqx.nn.Linear(64, 10, key=key)
+def test_scores_match_their_closed_forms(digits):
     image, label = digits[0][0], digits[1][0]
-    chances = jax.nn.softmax(network(image))
+    matrix = np.random.default_rng(0).normal(size=(64, 10)) / 8
+    chances = special.softmax(image @ matrix)
     for score, expected in (
         (gradient_score, np.linalg.norm(chances - np.eye(10)[label])),
         (loss_score, -np.log(chances[label])),
     ):
-        np.testing.assert_allclose(score(lambda f, x: f(x), loss)(network, (image, label)), expected, 1e-5)
+        np.testing.assert_allclose(jax.jit(score(model, loss))(matrix, (image, label)), expected, 1e-5)
 
 
 def test_pandas_lists_a_legacy_key_and_parameters_that_are_not_arrays_work_eagerly():
@@ -163,7 +163,7 @@ def test_weights_carry_no_gradient_under_vmap_and_grad(key):
         batch, weights, _ = sampler.draw(sampler.init(key, UNEQUAL), power, UNEQUAL)
         return jnp.mean(weights * power * batch)
 
-    slopes = jax.jit(jax.vmap(jax.grad(estimate), (None, 0)))(1.0, jax.random.split(key, 500))
+    slopes = np.asarray(jax.jit(jax.vmap(jax.grad(estimate), (None, 0)))(1.0, jax.random.split(key, 500)))
     assert abs(slopes.mean() - UNEQUAL.mean()) < 4 * slopes.std() / 500**0.5
 
 

@@ -8,7 +8,8 @@ import pytest
 import jaxis
 from jaxis.offpolicy import evaluate
 
-N = 1000
+# As many rounds as an Open Bandit log has, so that the tests share compiled code.
+N = 10_000
 BEHAVIOR, TARGET = np.array([0.5, 0.3, 0.2]), np.array([0.1, 0.3, 0.6])
 CLICK_RATES = np.array([0.2, 0.5, 0.7])
 WRONG_RATES = np.array([0.4, 0.4, 0.9])
@@ -31,7 +32,7 @@ def judge(actions, rewards, method="self_normalized", behavior=BEHAVIOR, target=
 
 
 def test_interval_covers_the_true_value():
-    estimates = jax.vmap(judge)(*simulate((1000, N)))
+    estimates = jax.vmap(judge)(*simulate((1000, 1000)))
     low, high = estimates.interval()
     truth = TARGET @ CLICK_RATES
     assert 0.93 < np.mean((low < truth) & (truth < high)) < 0.97
@@ -76,7 +77,7 @@ def test_every_method_flags_a_low_effective_sample_size(method):
     actions, rewards = simulate()
     actions, rewards = np.append(actions[1:] % 2, 2), np.append(rewards[1:], False)
     with pytest.warns(jaxis.UnreliableWarning, match="ESS.*Log more") as caught:
-        judge(actions, rewards, method, behavior=np.array([0.7, 0.2999, 0.0001]))
+        judge(actions, rewards, method, behavior=np.array([0.7, 0.29999, 0.00001]))
     assert caught[0].filename == __file__
 
 

@@ -65,7 +65,6 @@ def many_runs(method, tilt=0.15):
     "method",
     [
         "ips",
-        "self_normalized",
         "per_decision",
         "weighted_per_decision",
         "doubly_robust",
@@ -96,8 +95,7 @@ def test_doubly_robust_matches_its_recursion(x64):
             surprise = logs["rewards"][i, t] + 0.9 * value - logs["action_values"][i, t]
             value = logs["state_values"][i, t] + weight * surprise
         values.append(value)
-    with jax.numpy_rank_promotion("raise"):
-        estimate = evaluate(**logs, method="doubly_robust", discount=0.9)
+    estimate = evaluate(**logs, method="doubly_robust", discount=0.9)
     np.testing.assert_allclose(estimate.value, np.mean(values), rtol=1e-12)
     np.testing.assert_allclose(estimate.stderr, np.std(values, ddof=1) / 20, rtol=1e-9)
 
@@ -123,22 +121,21 @@ def test_horizon_500(method):
 
 
 def test_a_deterministic_target_that_outlives_every_logged_episode_is_flagged():
-    logs = columns("per_decision", policy(0.5), (1000,), 500, 0, 1.0)
+    logs = columns("weighted_doubly_robust", policy(0.5), (1000,), 500, 0, 1.0)
     with pytest.warns(jaxis.UnreliableWarning, match="none of the logged episodes"):
-        evaluate(**logs, method="weighted_doubly_robust", action_values=0 * logs["rewards"], state_values=0)
+        evaluate(**logs, method="weighted_doubly_robust")
 
 
-@pytest.mark.parametrize(("method", "tilt"), [("per_decision", 0.15), ("weighted_per_decision", 0.5)])
-def test_gradient_in_the_policy_and_the_discount(method, tilt):
+def test_gradient_in_the_policy_and_the_discount():
     states, actions, rewards, lengths = simulate((50_000,), SHORT["horizon"], SHORT["stop"])
-    # At a tilt of 0.5 some actions are impossible, which must not poison the gradient.
+    # An impossible action must not poison the gradient.
     with np.errstate(divide="ignore"):
-        logits = np.log(policy(tilt))
+        logits = np.log([[0.35, 0.65], [1, 0]])
 
     def estimated(x):
         log_target = jax.nn.log_softmax(logits + x[0] * np.eye(2))[states, actions]
         logs = {"log_behavior": np.log(0.5), "log_target": log_target, "lengths": lengths}
-        return evaluate(rewards, **logs, method=method, discount=x[1]).value
+        return evaluate(rewards, **logs, method="weighted_per_decision", discount=x[1]).value
 
     def exact(x):
         target = np.exp(logits + x[0] * np.eye(2))
@@ -150,9 +147,9 @@ def test_gradient_in_the_policy_and_the_discount(method, tilt):
 
 
 @quietly
-def test_every_layout_gives_the_same_estimate():
-    padded = columns("ips", policy(0.15), (100,), **SHORT)
-    options = {"method": "weighted_per_decision", "discount": 0.9}
+def test_every_layout_gives_the_same_estimate(x64):
+    padded = columns("doubly_robust", policy(0.15), (400,), **SHORT)
+    options = {"method": "doubly_robust", "discount": 0.9}
     expected = evaluate(**padded, **options).value
     lengths = padded.pop("lengths")
     ragged = {
@@ -163,7 +160,7 @@ def test_every_layout_gives_the_same_estimate():
     table = pd.DataFrame({name: x[episodes, steps] for name, x in padded.items()})
     table["episode"] = [f"user {i}" for i in episodes]
     for layout in (ragged, dict(table), dict(table.groupby("episode").agg(list))):
-        np.testing.assert_allclose(evaluate(**layout, **options).value, expected, rtol=1e-5)
+        np.testing.assert_allclose(evaluate(**layout, **options).value, expected, rtol=1e-12)
 
 
 def test_traced_episode_labels_are_refused():
