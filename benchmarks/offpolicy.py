@@ -1,0 +1,138 @@
+"""Off-policy evaluation.
+
+    python benchmarks/offpolicy.py speed       a value with its interval from 1e6 rounds, beside the peers
+    python benchmarks/offpolicy.py coverage    how often the interval covers, and how often it is flagged
+
+Open Bandit Pipeline is optional: `pip install --no-deps --ignore-requires-python obp==0.5.7`, with a CPU
+build of torch, and pandas, scikit-learn, matplotlib, seaborn, tqdm and pyyaml.
+"""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from timing import best_seconds, print_table
+
+from jaxis import offpolicy
+
+try:
+    from obp import ope
+except ImportError:
+    ope = None
+
+ROUNDS, ACTIONS = 10**6, 10
+# The default of its OffPolicyEvaluation. The estimators' own default, 10,000, takes 100 times as long.
+BOOTSTRAP_SAMPLES = 100
+
+rng = np.random.default_rng(0)
+behavior, target = rng.dirichlet(np.full(ACTIONS, 5.0)), rng.dirichlet(np.full(ACTIONS, 5.0))
+click_rates = rng.uniform(0.05, 0.3, ACTIONS)
+predicted = click_rates + rng.normal(0, 0.02, ACTIONS)
+actions = rng.choice(ACTIONS, ROUNDS, p=behavior)
+rewards = rng.binomial(1, click_rates[actions]).astype(float)
+propensities, chances = behavior[actions], target[actions]
+model = {"action_values": predicted[actions], "state_values": np.full(ROUNDS, target @ predicted)}
+tables = {
+    name: np.tile(row[:, None], (ROUNDS, 1, 1))
+    for name, row in (("action_dist", target), ("estimated_rewards_by_reg_model", predicted))
+}
+
+
+def with_jaxis(method):
+    estimate = offpolicy.evaluate(
+        rewards,
+        log_behavior=np.log(propensities),
+        log_target=np.log(chances),
+        method=method,
+        **(model if method == "doubly_robust" else {}),
+    )
+    return [float(x) for x in (estimate.value, *estimate.interval())]
+
+
+def with_numpy(method):
+    """The bare formulas, with no checks and no verdict."""
+    weights = chances / propensities
+    terms = weights * rewards
+    if method == "doubly_robust":
+        terms += model["state_values"] - weights * model["action_values"]
+    value = terms.mean()
+    if method == "self_normalized":
+        value /= weights.mean()
+        terms = (terms - value * weights) / weights.mean()
+    reach = 1.96 * terms.std() / ROUNDS**0.5
+    return value, value - reach, value + reach
+
+
+def with_pipeline(method):
+    estimator = {
+        "ips": ope.InverseProbabilityWeighting,
+        "self_normalized": ope.SelfNormalizedInverseProbabilityWeighting,
+        "doubly_robust": ope.DoublyRobust,
+    }[method]()
+    result = estimator.estimate_interval(
+        reward=rewards, action=actions, pscore=propensities, n_bootstrap_samples=BOOTSTRAP_SAMPLES, **tables
+    )
+    return list(result.values())
+
+
+def speed():
+    peers = {"jaxis": with_jaxis, "NumPy": with_numpy} | (
+        {"Open Bandit Pipeline": with_pipeline} if ope else {}
+    )
+    rows = []
+    for method in ("ips", "self_normalized", "doubly_robust"):
+        results = {}
+        calls = {
+            name: lambda name=name, method=method, results=results: results.update(
+                {name: peers[name](method)}
+            )
+            for name in peers
+        }
+        for name, seconds in best_seconds(calls, rounds=3).items():
+            rows.append([method, name, 1e3 * seconds, "{:.5f} [{:.5f}, {:.5f}]".format(*results[name])])
+    print(f"The true value is {target @ click_rates:.5f}.\n")
+    print_table(["Method", "Library", "ms", "Value and interval"], rows)
+
+
+def click_log(key, spread, click_rate):
+    """10,000 rounds whose log weights are normal, and the true value."""
+    weight_key, click_key = jax.random.split(key)
+    log_weights = spread * jax.random.normal(weight_key, (10_000,)) - spread**2 / 2
+    clicks = jax.random.bernoulli(click_key, click_rate, (10_000,))
+    return offpolicy.evaluate(clicks, log_behavior=-log_weights, log_target=0), click_rate
+
+
+def episode_log(key, chance, discount):
+    """500 episodes of 500 steps. The target takes the rewarded one of two actions with this chance."""
+    rewarded = jax.random.bernoulli(key, 0.5, (500, 500))
+    logs = {"log_behavior": jnp.log(0.5), "log_target": jnp.log(jnp.where(rewarded, chance, 1 - chance))}
+    estimate = offpolicy.evaluate(rewarded, **logs, method="weighted_per_decision", discount=discount)
+    return estimate, chance * jnp.sum(discount ** jnp.arange(500))
+
+
+def coverage():
+    keys = jax.random.split(jax.random.key(0), 400)
+    for log, names, cases in (
+        (
+            click_log,
+            ["Spread of log weights", "Click rate"],
+            [(0.5, 0.05), (0.5, 0.005), (1.0, 0.05), (2.0, 0.05)],
+        ),
+        (episode_log, ["Target's chance", "Discount"], [(0.51, 1.0), (0.53, 1.0), (0.6, 1.0), (0.6, 0.8)]),
+    ):
+
+        @jax.jit
+        def one(key, *case, log=log):
+            estimate, truth = log(key, *case)
+            low, high = estimate.interval()
+            covers = (low < truth) & (truth < high)
+            return 100 * jnp.array([covers, ~estimate.reliable, estimate.reliable & ~covers])
+
+        rows = [[*case, *np.mean([one(key, *case) for key in keys], axis=0).tolist()] for case in cases]
+        print_table([*names, "Covers, %", "Flagged, %", "Misses unflagged, %"], rows)
+
+
+if __name__ == "__main__":
+    for command in sys.argv[1:] or ["speed", "coverage"]:
+        {"speed": speed, "coverage": coverage}[command]()
