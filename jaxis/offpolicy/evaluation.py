@@ -90,7 +90,9 @@ def _evaluate(logs: Logs, discount: Array, clip: Array | None, method: Method) -
     reach = jnp.maximum(jnp.max(returns), anchor) - jnp.minimum(jnp.min(returns), anchor)
     mean_weight, bias = jnp.mean(jnp.exp(judged)), estimate.value - unclipped.value
     faults = overlap_faults(mean_weight, unclipped.ess, len(returns), reach, bias, estimate.stderr)
-    return with_faults(estimate, faults | flag(Fault.NOT_FINITE, ~jnp.isfinite(reach + discount)))
+    # A missing reward is a fault in the logs, even where its weight is zero.
+    finite = jnp.all(jnp.isfinite(returns)) & jnp.isfinite(discount)
+    return with_faults(estimate, faults | flag(Fault.NOT_FINITE, ~finite))
 
 
 def _record(
