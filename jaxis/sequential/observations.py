@@ -19,7 +19,9 @@ from jaxis.inputs import require
 def as_observation(observation: Any, name: str = "observation") -> PyTree[Array]:
     """JAX arrays, with NaN for the masked entries of a NumPy masked array."""
     unmasked = jax.tree.map(
-        lambda leaf: np.ma.filled(leaf.astype(float), np.nan) if isinstance(leaf, np.ma.MaskedArray) else leaf,
+        lambda leaf: (
+            np.ma.filled(leaf.astype(float), np.nan) if isinstance(leaf, np.ma.MaskedArray) else leaf
+        ),
         observation,
         is_leaf=lambda node: isinstance(node, list),
     )

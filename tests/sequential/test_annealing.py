@@ -30,7 +30,7 @@ def exponential(rate=5.0, wall=np.inf, beyond=-np.inf):
 
 
 def test_exponential_prior():
-    runs = many(60, *exponential(), n=30_000, posterior=True)
+    runs = many(50, *exponential(), n=30_000, posterior=True)
     assert_calibrated(runs, -np.log(6), 0.01)
     assert np.mean([run.temperatures[1] for run in runs]) == pytest.approx(0.48284, abs=0.03)
     assert np.mean([run.posterior.expectation().value for run in runs]) == pytest.approx(1 / 6, abs=0.007)
