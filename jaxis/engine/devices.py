@@ -67,16 +67,16 @@ class Devices:
         return spread(*arguments)
 
     def sum(self, tree: T) -> T:
-        return tree if self.mesh is None else jax.lax.psum(tree, self.mesh.axis_names)
+        return tree if self.mesh is None else _packed(jax.lax.psum, tree, self.mesh)
 
     def max(self, tree: T) -> T:
-        return tree if self.mesh is None else jax.lax.pmax(tree, self.mesh.axis_names)
+        return tree if self.mesh is None else _packed(jax.lax.pmax, tree, self.mesh)
 
     def gather(self, tree: T) -> T:
         """Every device's tree, along a new first axis."""
         if self.mesh is None:
             return jax.tree.map(lambda leaf: leaf[None], tree)
-        return jax.lax.all_gather(tree, self.mesh.axis_names)
+        return _packed(jax.lax.all_gather, tree, self.mesh)
 
     def map(self, function: Callable[[Any], T], batch: PyTree[Array]) -> T:
         """`function(batch)` for a function that works row by row, with each device taking some rows."""
@@ -115,7 +115,21 @@ class Devices:
         if not is_traced(same):
             require(same, message)
             return key
-        return jax.random.wrap_key_data(eqx.error_if(words, ~same, message), impl=jax.random.key_impl(key))
+        # Every device must raise, or the others would wait for it forever.
+        words = self.call(lambda words, same: eqx.error_if(words, ~same, message), words, same)
+        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
+
+
+def _packed(collective: Callable[[Array, Any], Array], tree: T, mesh: Mesh) -> T:
+    """The collective of each leaf, in one message for each dtype, since latency is all that they cost."""
+    leaves, structure = jax.tree.flatten(tree)
+    for dtype in dict.fromkeys(leaf.dtype for leaf in leaves):
+        group = {i: leaf for i, leaf in enumerate(leaves) if leaf.dtype == dtype}
+        message = collective(jnp.concatenate([leaf.ravel() for leaf in group.values()]), mesh.axis_names)
+        parts = jnp.split(message, np.cumsum([leaf.size for leaf in group.values()])[:-1], axis=-1)
+        for (i, leaf), part in zip(group.items(), parts, strict=True):
+            leaves[i] = part.reshape(message.shape[:-1] + leaf.shape)
+    return structure.unflatten(leaves)
 
 
 @jax.jit(static_argnames="devices")

@@ -13,8 +13,8 @@ from jaxis.engine.problem import Problem
 from jaxis.points.noise import Noise
 from jaxis.staging.interpreter import trace
 
-# In simple operations: about a tenth of a second on one core, or on a GPU.
-_CPU_MOMENT, _ACCELERATOR_MOMENT = 2**31, 2**40
+# In simple operations: about a twentieth of a second on one core. The GPU's is a guess.
+_CPU_MOMENT, _ACCELERATOR_MOMENT = 2**31, 2**38
 # So large a batch makes what does not depend on the draw count for little.
 _BATCH = 2**14
 _NOISE_COORDINATE = 64
@@ -29,7 +29,7 @@ _COSTS = {
 
 
 def draws_in_a_moment(problem: Problem) -> int:
-    """About how many draws one device makes and evaluates before a waiting user would notice."""
+    """About how many draws one device makes and evaluates in a moment."""
 
     def evaluate(noise: Noise) -> Any:
         draw = problem.draw(noise)

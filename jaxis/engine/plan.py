@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -25,10 +25,14 @@ _GRANULES = (3840, 960, 240, 48, 16, 1)
 _SOBOL_REPLICATES = 16
 _GROUPED_REPLICATES = 240
 _MOST_SCOUTS, _DRAWS_PER_SCOUT = 1024, 128
-_MOST_CHUNKS, _LONGEST_STRIDE = 2**30, 256
+_MOST_CHUNKS = 2**30
+# Each stretch allocates its memory anew, and ends with the devices waiting for each other.
+_MOMENTS_IN_A_STRETCH, _LONGEST_STRIDE = 8, 1024
 # A budget this small is one piece of work, whatever a draw costs.
 _TRIFLE = 2048
 _FINE_CHUNKS = 64
+# A CPU device of a mesh is often one core. Larger chunks leave its cache, and page-fault in malloc.
+_SHARED_CPU_CHUNK = 64 * _GRANULES[0]
 
 # A run that may stop early starts with small chunks, and takes larger ones once it is several of those long.
 _FIRST_CHUNK, _CHUNK_GROWTH, _LEAST_GROWTH, _HEAD_START = 256, 256, 8, 4
@@ -49,7 +53,7 @@ class Plan:
     scouts: int = 0
     """Evaluations at draws from the target, which look for what the proposal misses."""
     stride: int = 1
-    """Chunks that one device gets through in a moment."""
+    """Chunks that one device gets through in a stretch, after which Python may get a turn."""
     looks: tuple[int, ...] = ()
     """The numbers of chunks after which the run may stop."""
     lead: "Plan | None" = None
@@ -81,18 +85,27 @@ class Plan:
         return min(tail_length(self.draws), self.lanes if exact else max(self.lanes // 8, 15))
 
 
-def cached_plan(problem: Problem, n: int, points: str, stops: bool = False, fine: bool = False) -> Plan:
+class Needs(NamedTuple):
+    """What the way in which a run is carried out asks of its chunks."""
+
+    stops: bool = False
+    """The run may end early."""
+    watched: bool = False
+    shared: bool = False
+    """A mesh shares the run. Its size is left out, since it must not change the answer."""
+
+
+_NO_NEEDS = Needs()
+
+
+def cached_plan(problem: Problem, n: int, points: str, needs: Needs = _NO_NEEDS) -> Plan:
     """`make_plan`, worked out once for each structure of problem."""
-    return _traced_plan.eval_shape(problem, n, points, True, stops, fine)
+    return _traced_plan.eval_shape(problem, n, points, True, needs)
 
 
-def make_plan(
-    problem: Problem, n: int, points: str, scout: bool = True, stops: bool = False, fine: bool = False
-) -> Plan:
-    """Spend at most n evaluations, and all of them unless the points come in fixed numbers.
-
-    With `stops` the run may end early. With `fine` a black box, whose cost is unknown, gets small chunks.
-    """
+def make_plan(problem: Problem, n: int, points: str, scout: bool = True, needs: Needs = _NO_NEEDS) -> Plan:
+    """Spend at most n evaluations, and all of them unless the points come in fixed numbers."""
+    stops = needs.stops
     if n > MAX_DRAWS:
         raise ValueError(f"n = {n:.3g} is above the limit of {MAX_DRAWS:.0e}. Use a better proposal instead.")
     most, calls_host = largest_chunk(problem)
@@ -100,9 +113,13 @@ def make_plan(
     scouts = scouts if scout and problem.sampled is not problem.target else 0
     draws = n - scouts
     moment = draws_in_a_moment(problem) if n > _TRIFLE else n
-    if calls_host and (fine or stops):
+    if calls_host and any(needs):
+        # A black box may cost anything.
         moment = min(moment, _FIRST_CHUNK if stops else draws // _FINE_CHUNKS)
     most = max(min(most, moment), _MIN_CHUNK)
+    cut_is_harmless = points == "iid" and problem.controls is None and not stops
+    if needs.shared and cut_is_harmless and jax.default_backend() == "cpu":
+        most = min(most, _SHARED_CPU_CHUNK)
     if stops and draws >= 2 * _FIRST_CHUNK:
         plan = _stopping_plan(draws, points, most, calls_host)
     else:
@@ -115,11 +132,11 @@ def make_plan(
     return dataclasses.replace(_paced(plan, moment), scouts=scouts)
 
 
-_traced_plan = jax.jit(make_plan, static_argnums=(1, 2, 3, 4, 5))
+_traced_plan = jax.jit(make_plan, static_argnums=(1, 2, 3, 4))
 
 
 def _paced(plan: Plan, moment: int) -> Plan:
-    stride = min(max(moment // plan.size, 1), _LONGEST_STRIDE)
+    stride = min(max(_MOMENTS_IN_A_STRETCH * moment // plan.size, 1), _LONGEST_STRIDE)
     return dataclasses.replace(plan, stride=stride, lead=plan.lead and _paced(plan.lead, moment))
 
 

@@ -11,7 +11,7 @@ from jaxis.engine.devices import Devices
 from jaxis.engine.execution import PLAIN, Execution
 from jaxis.engine.finish import finish
 from jaxis.engine.loop import Span
-from jaxis.engine.plan import Plan, cached_plan
+from jaxis.engine.plan import Needs, Plan, cached_plan
 from jaxis.engine.problem import Problem
 from jaxis.engine.stream import Job, stream, until_settled
 from jaxis.engine.stretches import run_in_stretches
@@ -20,7 +20,7 @@ from jaxis.inputs import is_traced, require
 from jaxis.points.counter import seed_from_key
 from jaxis.weights.estimate import Estimate
 
-_BRIEF_STRETCHES = 4
+_BRIEF_STRETCHES = 2
 
 _seed = jax.jit(seed_from_key)
 
@@ -42,8 +42,9 @@ def run(
     posed, key, faults = devices.unpinned((problem, key, faults))
     fast = points == "iid" and not posed.pathwise and posed.tilt is None
     problem = with_fast_samplers(posed) if fast else posed
-    fine = execution.watched or devices.mesh is not None
-    plan = cached_plan(problem, n, points, stops=tolerance is not None, fine=fine)
+    plan = cached_plan(
+        problem, n, points, Needs(tolerance is not None, execution.watched, devices.mesh is not None)
+    )
     if execution.watched or plan.looks or plan.chunks > _BRIEF_STRETCHES * plan.stride * devices.count:
         job = Job(problem, _seed(key), tolerance, plan, devices)
         if not is_traced((job, faults)):

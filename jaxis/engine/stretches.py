@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxis.engine.checkpoint import Checkpoint, Saved
-from jaxis.engine.devices import ONE_DEVICE
+from jaxis.engine.devices import ONE_DEVICE, Devices
 from jaxis.engine.execution import Execution
 from jaxis.engine.finish import finish
 from jaxis.engine.loop import Span
@@ -59,7 +59,7 @@ def run_in_stretches(
         try:
             if saved.numbers is not None:
                 yield milestone(saved)
-            for count, (leg, stop) in enumerate(_stops(plan, job.devices.count), 1):
+            for count, (leg, stop) in enumerate(_stops(plan, job.devices), 1):
                 start = saved.state.reached[plan.legs.index(leg)]
                 if saved.state.settled:
                     break
@@ -83,9 +83,13 @@ def run_in_stretches(
         return follow(run, plan.draws, "draw", execution)
 
 
-def _stops(plan: Plan, devices: int) -> Iterator[tuple[Plan, int]]:
+def _stride(leg: Plan, devices: Devices) -> int:
+    return min(leg.stride * devices.count, leg.chunks)
+
+
+def _stops(plan: Plan, devices: Devices) -> Iterator[tuple[Plan, int]]:
     for leg in plan.legs:
-        stride = leg.stride * devices
+        stride = _stride(leg, devices)
         for start, look in itertools.pairwise((leg.first, *(leg.looks or (leg.chunks,)))):
             yield from ((leg, min(stop, look)) for stop in range(start + stride, look + stride, stride))
 
@@ -98,7 +102,7 @@ def _advance(
     job: Job, leg: Plan, start: Array, stop: Array, state: State, earlier: Moments, set_aside: Array
 ) -> tuple[State, Moments, Numbers]:
     def step(job: Job, start: Array, stop: Array, state: State, earlier: Moments) -> State:
-        return advance(job, leg, Span(start, stop, leg.stride * job.devices.count), state, earlier)
+        return advance(job, leg, Span(start, stop, _stride(leg, job.devices)), state, earlier)
 
     state = job.devices.call(step, job, start, stop, state, earlier)
     total = merge_moments(earlier, state.moments)
