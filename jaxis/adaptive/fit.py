@@ -158,8 +158,9 @@ def _start(
 def _descend(
     problem: Problem, family: Family, descent: _Descent, start: int, stop: int, settings: _Settings
 ) -> _Descent:
-    arguments = jax.lax.stop_gradient((problem, family, descent)), jnp.int32(start), jnp.int32(stop)
-    return settings.devices.call(lambda given, *span: _steps(*given, *span, settings), *arguments)
+    frozen = jax.lax.stop_gradient((problem, family, descent))
+    steps = functools.partial(_steps, settings=settings)
+    return settings.devices.call(steps, *frozen, jnp.int32(start), jnp.int32(stop))
 
 
 def _posed(problem: Problem, family: Family, state: PyTree) -> Problem:

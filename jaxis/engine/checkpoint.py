@@ -51,7 +51,7 @@ class Checkpoint:
             "key": _digest(job.seed),
             "function or distribution": _digest(_program(problem)),
             "tolerance": _digest(job.tolerance),
-            "n, kind of points or kind of device": repr((legs, searched)),
+            "n, kind of points, kind of device, or use of a mesh": repr((legs, searched)),
         }
         self._probes = np.asarray(_probe(problem, job.seed))
 
@@ -124,14 +124,14 @@ def _digest(value: Any) -> str:
             for item in value:
                 add(item)
             digest.update(b")")
-        elif isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        elif isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
             add(jax.random.key_data(value))
         elif hasattr(value, "__array__") and not isinstance(value, type):
             digest.update(np.asarray(value).tobytes())
         elif isinstance(value, int | float | bytes | np.dtype | core.Primitive):
             digest.update(repr(value).encode() + b",")
-        elif isinstance(getattr(value, "value", None), jax.Array):
-            add(value.value)
+        elif isinstance(held := getattr(value, "value", None), jax.Array):
+            add(held)
 
     add(value)
     return digest.hexdigest()

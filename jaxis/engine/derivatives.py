@@ -83,8 +83,10 @@ _change.defjvp(_change_jvp, symbolic_zeros=True)
 def _total(part: Callable[[Array], Sums], leg: Plan, devices: Devices, stop: Array | None) -> Sums:
     """This device's share of the sums over the chunks that the first pass used."""
 
+    end = leg.chunks if stop is None else stop
+
     def if_used(index: Array) -> Sums:
-        return jax.tree.map(lambda x: jnp.where(index < stop, x, 0), part(index))
+        return jax.tree.map(lambda x: jnp.where(index < end, x, 0), part(index))
 
     span = Span(leg.first, leg.chunks if stop is None else batch_max(stop), leg.chunks - leg.first)
     return fold(

@@ -94,7 +94,7 @@ class Devices:
         def free(leaf: Any) -> Any:
             if not isinstance(leaf, jax.Array) or is_traced(leaf) or not leaf.committed:
                 return leaf
-            if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
                 return jax.random.wrap_key_data(
                     free(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf)
                 )

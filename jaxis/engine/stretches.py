@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -53,9 +53,9 @@ def run_in_stretches(
             estimate = _finish(alone, saved.earlier, saved.state.moments, spent, saved.faults)
             return dataclasses.replace(estimate, proposal=posed.sampled)
 
-        return Milestone(done, lambda: format_numbers(saved.numbers), result)
+        return Milestone(done, lambda: format_numbers(saved.numbers) if saved.numbers else "", result)
 
-    def milestones(saved: Saved) -> Iterator[Milestone[Estimate]]:
+    def milestones(saved: Saved) -> Generator[Milestone[Estimate], None, None]:
         try:
             if saved.numbers is not None:
                 yield milestone(saved)

@@ -111,7 +111,7 @@ def _shape(function: Any, shape: int | tuple[int, ...] | None) -> tuple[int, ...
 
 def _with_controls(problem: Problem, controls: Any) -> Problem:
     single = isinstance(controls, tuple | list) and len(controls) == 2 and callable(controls[0])
-    pairs: list[tuple[Callable[[Point], Any], Any]] = [controls] if single else controls
+    pairs: Any = [controls] if single else controls
     if not isinstance(pairs, tuple | list) or not pairs or not all(_is_pair(pair) for pair in pairs):
         raise TypeError("controls must be a pair (function, known mean), or a list of such pairs.")
     means: list[Array] = []
