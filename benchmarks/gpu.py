@@ -115,7 +115,7 @@ def timings(d, sizes, memory, torch_versions):
         if fits:
             best_peer = np.fmax(best_peer, max(peers))
         ratio = float(rates["jaxis"] / (max(peers) if fits else best_peer))
-        goal = "met" if ratio >= (2 if fits else 1) else "missed"
+        goal = "no peer fits" if math.isnan(ratio) else "met" if ratio >= (2 if fits else 1) else "missed"
         rows.append([d, f"{n:.0e}", rates["jaxis"], *peers, ratio, goal, off["jaxis"]])
         torch.cuda.empty_cache()
     return rows, misses

@@ -1,6 +1,6 @@
 """The figures of docs/scale.md.
 
-    uv run python benchmarks/scale.py [tolerance search bytes processes overhead shares interrupt]
+    uv run python benchmarks/scale.py [tolerance automatic bytes processes overhead shares interrupt]
 
 `processes` pins two processes to one core each (Linux), and joins them on 127.0.0.1.
 """
@@ -89,15 +89,21 @@ def tolerance(runs=2000):
     print_table(header, rows)
 
 
-def search():
-    """What an automatic proposal spends under a tolerance."""
-    rows, truth = [], special.ndtr(-5.0)
-    for rtol in (1e-2, 1e-4):
-        target = jaxis.Gaussian(jnp.zeros(4))
-        found = jaxis.probability(jax.random.key(0), lambda x: 5 - jnp.sum(x) / 2, target, n=10**9, rtol=rtol)
-        drawn = int(found.record.moments.draws)
-        rows.append([rtol, found.n, drawn, float(found.log_stderr), float(found.value / truth - 1)])
-    print_table(["rtol", "n spent", "of which final draws", "relative stderr", "relative error"], rows)
+def automatic(runs=400):
+    """Coverage and cost of stopping with an automatic proposal, for a rare event with a curved edge."""
+
+    def one(key):
+        def margin(x):
+            return 4 - jnp.sum(x) / 2 + 0.1 * x[0] ** 2
+
+        found = jaxis.probability(key, margin, jaxis.Gaussian(jnp.zeros(4)), n=2**20, rtol=0.005)
+        return *found.interval(), found.n, found.record.moments.draws
+
+    low, high, n, draws = map(np.asarray, jax.lax.map(one, jax.random.split(jax.random.key(0), runs)))
+    x, weights = np.polynomial.hermite_e.hermegauss(100)
+    truth = weights @ special.ndtr((x / 2 - 4 - 0.1 * x**2) / 0.75**0.5) / weights.sum()
+    row = [truth, f"{np.mean((low < truth) & (truth < high)):.1%}", int(np.median(n)), int(np.median(draws))]
+    print_table(["Exact", "Coverage", "Median n", "Of which final draws"], [row])
 
 
 def exchanged():
@@ -191,7 +197,7 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["worker"]:
         worker(*map(int, sys.argv[2:]))
     else:
-        sections = {f.__name__: f for f in (tolerance, search, processes, overhead, shares, interrupt)}
+        sections = {f.__name__: f for f in (tolerance, automatic, processes, overhead, shares, interrupt)}
         if "bytes" in sys.argv:
             jax.config.update("jax_num_cpu_devices", 4)
         print(f"jax {jax.__version__}, {len(os.sched_getaffinity(0))} CPU cores\n")

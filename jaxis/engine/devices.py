@@ -1,14 +1,15 @@
 """The devices that share a run. All hold the same arguments and results, and differ only in their share."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree, UInt32
 
 from jaxis.inputs import is_traced, require
@@ -64,7 +65,15 @@ class Devices:
         whole = PartitionSpec()
         # A user's loops and custom rules are not written to pass the check of what varies between devices.
         spread = jax.shard_map(function, mesh=self.mesh, in_specs=whole, out_specs=whole, check_vma=False)
-        return spread(*arguments)
+        try:
+            return spread(*arguments)
+        except NotImplementedError as error:
+            if "Explicit" not in str(error):
+                raise
+            raise TypeError(
+                "A function closes over an array that lies on a mesh with Explicit axes, whose type its "
+                "trace keeps. Take the array off the mesh first, with jax.device_get."
+            ) from error
 
     def sum(self, tree: T) -> T:
         return tree if self.mesh is None else _packed(jax.lax.psum, tree, self.mesh)
@@ -118,6 +127,13 @@ class Devices:
         # Every device must raise, or the others would wait for it forever.
         words = self.call(lambda words, same: eqx.error_if(words, ~same, message), words, same)
         return jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
+
+
+@contextlib.contextmanager
+def without_mesh() -> Iterator[None]:
+    """A context for staging. A trace that remembered `jax.set_mesh` could not run inside `Devices.call`."""
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        yield
 
 
 def _packed(collective: Callable[[Array, Any], Array], tree: T, mesh: Mesh) -> T:

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 
 from jaxis.distributions.base import Distribution, Point, shapes
 from jaxis.distributions.convert import as_distribution, is_log_density
+from jaxis.engine.devices import without_mesh
 from jaxis.engine.problem import Problem
 from jaxis.inputs import require
 from jaxis.staging.staged import Staged, stage
 
 
+@without_mesh()
 def pose(
     f: Callable[[Point], Any] | None,
     target: Any,
@@ -56,6 +58,7 @@ def pose(
     )
 
 
+@without_mesh()
 def stage_scalar(function: Callable[[Point], Any], name: str, point: Any, what: str) -> Staged:
     """Stage a function that must return one real number."""
 

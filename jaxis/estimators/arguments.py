@@ -15,6 +15,7 @@ from jaxis.adaptive.auto.adapt import run_adaptively
 from jaxis.distributions.base import Point
 from jaxis.distributions.convert import is_log_density
 from jaxis.distributions.uniform import Box
+from jaxis.engine.devices import without_mesh
 from jaxis.engine.execution import Execution
 from jaxis.engine.posing import pose
 from jaxis.engine.problem import Problem
@@ -109,6 +110,7 @@ def _shape(function: Any, shape: int | tuple[int, ...] | None) -> tuple[int, ...
     )
 
 
+@without_mesh()
 def _with_controls(problem: Problem, controls: Any) -> Problem:
     single = isinstance(controls, tuple | list) and len(controls) == 2 and callable(controls[0])
     pairs: Any = [controls] if single else controls
