@@ -61,8 +61,7 @@ class Box(Distribution):
         distance = _CAUCHY_SCALE * jnp.where(toward_face, slope, 1 / slope)
         upward = has_low | ~has_high & (tail < 0)
         unbounded = jnp.where(has_low, low, high) + jnp.where(upward, distance, -distance)
-        x = jnp.where(has_low & has_high, _between(low, high, tail), unbounded)
-        return x + jnp.where(jnp.isnan(self.high), jnp.nan, 0)
+        return jnp.where(has_low & has_high, _between(low, high, tail), unbounded)
 
     def to_normal(self, x: Array) -> Array:
         has_low, has_high, low, high = _faces((self.low, self.high))

@@ -16,6 +16,11 @@ from jaxis.engine.problem import Draw, Problem
 from jaxis.staging.batching import batched
 from jaxis.staging.staged import Staged
 
+_UNLIKE = 10.0
+# The outside has more mass anyway, since the density rises toward it.
+_SIDE_MARGIN = 1.5
+_ONE_SIDED_RATE = 2.5
+
 
 def soft_indicator(limit_state: Staged, frozen: Problem, pilot: Draw, n: int) -> Callable[[Point], Scalar]:
     """A function with the indicator's value and the kernel's derivatives. `pilot` sets the kernel's width."""
@@ -32,7 +37,8 @@ def soft_indicator(limit_state: Staged, frozen: Problem, pilot: Draw, n: int) ->
             return jnp.where(size > 0, size, 1)
         return jnp.ones(())
 
-    distance = batched(lambda x: still(x) / steepness(x), frozen.source.point)(pilot.point)
+    levels, slopes = batched(lambda x: (still(x), steepness(x)), frozen.source.point)(pilot.point)
+    distance = levels / slopes
     log_weights = jnp.zeros_like(distance) if pilot.log_weight is None else pilot.log_weight
 
     def depth(side: Array) -> Array:
@@ -42,14 +48,30 @@ def soft_indicator(limit_state: Staged, frozen: Problem, pilot: Draw, n: int) ->
     finite = jnp.isfinite(distance)
     nearest = jnp.min(jnp.where(finite, jnp.abs(distance), jnp.inf))
     failing = jnp.where(jnp.any(distance < 0), depth(finite & (distance < 0)), nearest)
-    # The kernel is of fourth order, so at this width its bias is about 0.1%, and falls as n^(-4/9).
+    # At this width the bias is a few parts in a thousand, and falls with n.
     width = jnp.minimum(failing, depth(finite & (distance > 0))) * min(0.5, 1.5 * n ** (-1 / 9))
+
+    # Where branches have unlike units, min or max hides the steeper one on one side of the boundary. The
+    # noisier one-sided kernel then serves, on the side that sees more of the boundary.
+    near = jnp.abs(distance) < width
+    unlike = jnp.max(slopes, where=near, initial=0) > _UNLIKE * jnp.min(slopes, where=near, initial=jnp.inf)
+    weights = jnp.where(near, jax.nn.softmax(log_weights, where=near), 0)
+    inside, outside = (jnp.sum(jnp.where(side * distance > 0, weights, 0)) for side in (-1, 1))
+    side = jnp.where(_SIDE_MARGIN * inside > outside, 1, -1)
 
     def indicator(x: Point) -> Scalar:
         level = limit_state(x)
         t = -level / (steepness(x) * width).astype(level.dtype)
         t = jnp.where(jnp.abs(t) < 10, t, 10)
-        soft = norm.cdf(t) + t * norm.pdf(t) / 2
+        soft = jnp.where(
+            unlike, side * _one_sided(_ONE_SIDED_RATE * side * t), norm.cdf(t) + t * norm.pdf(t) / 2
+        )
         return (level < 0) + (soft - jax.lax.stop_gradient(soft))
 
     return indicator
+
+
+def _one_sided(t: Scalar) -> Scalar:
+    """The integral of a continuous kernel on t > 0 whose first and second moments vanish."""
+    t = jnp.maximum(t, 0)
+    return 1 - jnp.exp(-t) * (1 + t - 2.5 * t**2 + 0.5 * t**3)

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxis.engine.derivatives import with_derivatives
+from jaxis.engine.problem import Problem
 from jaxis.engine.scouts import misses_mass
 from jaxis.engine.stream import Job
+from jaxis.staging.staged import Staged
 from jaxis.weights.conclusion import conclude
 from jaxis.weights.estimate import Estimate
 from jaxis.weights.moments import Moments, add_digits, as_digits
@@ -26,7 +28,18 @@ def finish(
         record,
         moments=with_derivatives(job.problem, plan, job.devices, job.seed, record.moments, reached),
         spent=add_digits(record.spent, as_digits(spent + plan.scouts)),
-        faults=record.faults | jnp.int32(faults) | flag(Fault.UNREACHED, missed),
+        faults=record.faults
+        | jnp.int32(faults)
+        | flag(Fault.UNREACHED, missed)
+        | flag(Fault.NOT_FINITE, _is_invalid(frozen.problem)),
     )
     estimate = conclude(record)
     return estimate if frozen.tolerance is None else frozen.tolerance.judged(estimate)
+
+
+def _is_invalid(problem: Problem) -> Array:
+    """Whether a distribution has NaN for a parameter, which is how a traced one that failed its check shows."""
+    leaves = jax.tree.leaves(
+        (problem.target, problem.proposal), is_leaf=lambda node: isinstance(node, Staged)
+    )
+    return jnp.any(jnp.array([jnp.any(jnp.isnan(leaf)) for leaf in leaves if not isinstance(leaf, Staged)]))

@@ -178,7 +178,11 @@ def _fixed_plan(draws: int, points: str, most: int, calls_host: bool) -> Plan:
         return dataclasses.replace(plan, points=points if plan.draws <= sobol.MAX_POINTS else "sobol")
     # Each replicate gets whole pairs, and enough points to spread over the strata.
     replicates = 1 if points == "iid" else min(_GROUPED_REPLICATES, math.isqrt(draws // 2), most // 2)
+    replicates = next(
+        (r for r in range(replicates, max(replicates // 2, 1), -1) if draws % (2 * r) == 0), replicates
+    )
     points, block = (points, 2 * replicates) if replicates > 1 else ("iid", 1)
+    draws -= draws % block
     chunks = -(-draws // most)
     if calls_host:
         # The host would see the padding, and each call may be costly.

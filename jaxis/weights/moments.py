@@ -78,8 +78,7 @@ def summarize(terms: Terms, self_normalize: bool, lanes: int, replicates: int = 
     mean = ratio(jnp.sum(weighted, axis=-1), jnp.sum(base) if self_normalize else draws)
     # Any center will do, so a sum that overflows does no harm.
     mean = jnp.where(jnp.isfinite(mean), mean, 0)
-    size = jnp.maximum(jnp.abs(weighted), jnp.abs(mean)[:, None] * base) if self_normalize else jnp.abs(weighted)
-    tail = _lane_maxima(size, lanes)
+    tail = _lane_maxima(jnp.abs(weighted), lanes)
     unit = unit_for(jnp.max(tail, axis=-1))
     center = mean / unit
     residual = residuals(chunk, unit, center)
@@ -87,7 +86,9 @@ def summarize(terms: Terms, self_normalize: bool, lanes: int, replicates: int = 
     # Sums of ones need no pass over the draws.
     if not self_normalize:
         each = (count + jnp.arange(replicates - 1, -1, -1, dtype=count.dtype)) // replicates
-        sums = sums._replace(base=each.astype(draws.dtype), base_square=draws, residual_base=sums.residual.sum(-1))
+        sums = sums._replace(
+            base=each.astype(draws.dtype), base_square=draws, residual_base=sums.residual.sum(-1)
+        )
     if terms.log_weights is None:
         sums = sums._replace(weight=draws, weight_square=draws)
     return Moments(

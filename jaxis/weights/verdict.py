@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxis.weights.moments import Moments
-from jaxis.weights.pareto import fit_pareto
+from jaxis.weights.pareto import MIN_TAIL_LENGTH, fit_pareto
 from jaxis.weights.terms import ratio
 
 MIN_DRAWS = 25
+_OVERWHELMING_SHARE = 0.6
 # No light-tailed sample has a draw this many standard deviations out.
 _OUTLIER = 8.0
 
@@ -119,8 +120,11 @@ def tail_shape(moments: Moments) -> Float[Array, " outputs"]:
     # The rule of `pareto.tail_length`, for a traced count. The margin keeps rounding from adding one.
     length = jnp.ceil(jnp.minimum(draws / 5, 3 * jnp.sqrt(draws)) - 1e-3).astype(jnp.int32)
     length = jnp.minimum(length, tail.shape[-1] - 1)
-    threshold = tail[:, length, None]
-    k = jax.vmap(fit_pareto, (0, None))(jnp.maximum(tail - threshold, 0), length)[0]
+    # Draws where f is zero are no part of the tail, and neither are the smaller half of the hits.
+    hits = jnp.sum(tail > 0, axis=-1)
+    lengths = jnp.where(hits > length, length, jnp.minimum(jnp.maximum(hits // 2, MIN_TAIL_LENGTH), length))
+    threshold = jnp.take_along_axis(tail, lengths[:, None], axis=-1)
+    k = jax.vmap(fit_pareto)(jnp.maximum(tail - threshold, 0), lengths)[0]
     # Too few values above the rest to fit are no bounded tail, if they tower over it.
     towering = (tail[:, 0] > 1e6 * tail[:, min(4, tail.shape[-1] - 1)]) & (_share(moments) > 0.9)
     return jnp.where(towering & (k == -jnp.inf), jnp.inf, k)
@@ -135,9 +139,15 @@ def judge(
     guarded: bool,
 ) -> Int[Array, " outputs"]:
     """Each output's faults, as bits. `rounding` is the size of a term's rounding error."""
-    share, limits = _share(moments), _GUARDED if guarded else _USUAL
-    # With no tail to fit, the draws that dominate are a handful of hits, which nothing guards against.
-    dominant = jnp.where(pareto_k == -jnp.inf, _USUAL.dominant_share, limits.dominant_share)
+    limits, any_share = _GUARDED if guarded else _USUAL, _share(moments)
+    # A term can fall no further than to zero, so it is the terms that stand out upward that warn of more.
+    upward = ratio((moments.tail[:, 0] - jnp.abs(moments.mean)) ** 2, moments.spread)
+    share = any_share if moments.self_normalize else jnp.minimum(upward, any_share)
+    # With no tail to fit, it is a handful of hits or misses that dominate, which nothing guards against.
+    dominated = jnp.where(
+        pareto_k == -jnp.inf, any_share > _USUAL.dominant_share, share > limits.dominant_share
+    )
+    dominated |= any_share > _OVERWHELMING_SHARE
     scattered = moments.largest_residual > 64 * rounding
     tests = {
         Fault.NOT_FINITE: ~jnp.isfinite(moments.mean + moments.spread + moments.sums.weight),
@@ -146,7 +156,7 @@ def judge(
         Fault.NO_HITS: no_hits,
         Fault.LOW_ESS: moments.self_normalize & (ess < MIN_DRAWS - 0.01),
         Fault.HEAVY_TAIL: scattered & (pareto_k > limits.pareto_k) & (share > limits.heavy_tail_share),
-        Fault.DOMINATED: scattered & (share > dominant) & (share * moments.draws > _OUTLIER**2),
+        Fault.DOMINATED: scattered & dominated & (any_share * moments.draws > _OUTLIER**2),
     }
     return jnp.asarray(sum(flag(fault, failed) for fault, failed in tests.items()), jnp.int32)
 

@@ -1,0 +1,150 @@
+"""The automatic proposal. Its accuracy beside the peers is measured by benchmarks/accuracy.py."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from answers import assert_near, covers, keys
+from generated import generate
+from problems import TABLE, average_price
+from scipy import special, stats
+
+import jaxis
+from jaxis import Gaussian
+from jaxis.adaptive.auto.budget import share
+
+pytestmark = pytest.mark.filterwarnings("ignore::jaxis.UnreliableWarning")
+
+
+@pytest.mark.parametrize(
+    ("problem", "limit"),
+    [(TABLE["product"], 2.4e-3), (TABLE["three_cusps"], 7.5e-3), (generate("product_shaped", 3), 1e-4)],
+    ids=["product", "three_cusps", "generated"],
+)
+def test_errors_are_small_and_intervals_cover(x64, problem, limit):
+    runs = [problem.solve(key, 1e5) for key in keys(20)]
+    errors, covered = np.transpose([problem.error(run) for run in runs])
+    assert np.sqrt(np.mean(errors**2)) < limit
+    assert covered.sum() >= 18
+    assert sum(run.reliable for run in runs) >= 19
+    assert runs[0].n <= 1e5
+
+
+def test_it_runs_under_jit_and_vmap_and_covers_in_float32_on_a_small_budget():
+    def run(key, y):
+        return jaxis.evidence(key, lambda x: -50 * jnp.sum((x - y) ** 2), Gaussian(np.zeros(2)), n=3000)
+
+    y = np.linspace(-2, 2, 50)
+    runs = jax.jit(jax.vmap(run))(keys(50), y)
+    truth = 2 * np.pi / 100 * stats.norm.pdf(y, 0, np.sqrt(1.01)) ** 2
+    assert covers(runs, truth).mean() >= 0.92
+    assert np.mean(runs.reliable) >= 0.95
+    np.testing.assert_allclose(runs.value, truth, rtol=1e-2)
+
+
+def test_the_gradient_of_a_rare_event_in_inputs_and_limit_state(key):
+    def log_chance(p):
+        return jaxis.probability(
+            key, lambda x: p[0] - jnp.sum(x), Gaussian(p[1], p[2] * np.ones(4)), n=1e5
+        ).log_value
+
+    def exact(p):
+        return jax.scipy.special.log_ndtr((4 * p[1] - p[0]) / (2 * p[2]))
+
+    at = jnp.array([50.0, 0.0, 1.0])
+    value, slope = jax.jit(jax.value_and_grad(log_chance))(at)
+    assert value == pytest.approx(special.log_ndtr(-25), abs=1e-3)
+    np.testing.assert_allclose(slope, jax.grad(exact)(at), rtol=0.03)
+
+
+def test_the_greeks_of_an_asian_call_and_of_its_digital(key):
+    market, discount = Gaussian(np.zeros(16)), np.exp(-0.05)
+
+    def call(spot, volatility):
+        def payoff(x):
+            return discount * jnp.maximum(average_price(x, jnp, spot, volatility) - 55, 0)
+
+        return jaxis.expectation(key, payoff, market, n=1e5, proposal="auto").value
+
+    def digital(spot):
+        return (
+            discount * jaxis.probability(key, lambda x: 55 - average_price(x, jnp, spot), market, n=1e5).value
+        )
+
+    np.testing.assert_allclose(jax.jit(jax.grad(call, (0, 1)))(50.0, 0.3), (0.37406019, 11.414498), rtol=3e-3)
+    assert jax.jit(jax.grad(digital))(50.0) == pytest.approx(0.03673365, rel=0.03)
+
+
+def test_a_black_box_in_physical_units_stays_in_budget_and_its_proposal_is_reusable(key):
+    from numpyro.distributions import LogNormal
+
+    calls = []
+
+    def margin(x):
+        calls.append(len(x["load"]))
+        return x["strength"] - x["load"]
+
+    inputs = {"strength": LogNormal(np.log(3e8), 0.1), "load": LogNormal(np.log(1e8), 0.2)}
+    estimate = jaxis.probability(key, jaxis.black_box(margin, batched=True), inputs, n=2e4)
+    assert_near(estimate, special.ndtr(-np.log(3) / np.sqrt(0.05)))
+    assert estimate.log_stderr < 0.01
+    assert sum(calls) <= estimate.n <= 2e4
+
+    def nearby(x):
+        return x["strength"] - 1.05 * x["load"]
+
+    truth, proposal = special.ndtr(-np.log(3 / 1.05) / np.sqrt(0.05)), estimate.proposal
+    assert_near(jaxis.probability(jax.random.key(1), nearby, inputs, n=1e4, proposal=proposal), truth)
+    x = proposal.sample(key, 10**4)
+    log_weights = sum(inputs[name].log_prob(x[name]) for name in x) - proposal.log_prob(x)
+    assert_near(jaxis.reweight(log_weights, nearby(x) < 0), truth)
+
+
+def test_a_function_without_a_gradient_and_one_that_returns_nan(key):
+    def run(edge):
+        def f(x):
+            return jax.lax.stop_gradient(jnp.exp(-jnp.sum((x - 20) ** 2)) + 0 * jnp.sqrt(x[0] - edge))
+
+        return jaxis.integrate(key, f, [(0, np.inf), (-np.inf, np.inf)], n=3e4)
+
+    estimate = run(0.0)
+    assert_near(estimate, np.pi)
+    assert estimate.log_stderr < 2e-3
+    with pytest.raises(jaxis.UnreliableError, match="NaN"):
+        run(1.0).check()
+
+
+def test_an_unnormalised_target_needs_only_its_shape(key):
+    def log_density(x):
+        return 100 - 50 * jnp.sum((x - 3) ** 2)
+
+    assert_near(jaxis.expectation(key, lambda x: x**2, log_density, n=1e4, proposal="auto", shape=2), 9.01)
+    with pytest.raises(ValueError, match=r"shape=\(3,\)"):
+        jaxis.expectation(key, lambda x: x, log_density, n=1e4, proposal="auto")
+
+
+def test_the_verdict_tells_when_nothing_is_found_or_modes_are_left_out(key):
+    def run(floor):
+        def log_likelihood(x):
+            return jnp.where(floor > 0, -jnp.inf, 300 * (jnp.sum(jnp.cos(12 * np.pi * x)) - 3))
+
+        return jaxis.evidence(key, log_likelihood, jaxis.Uniform(np.full(3, 1 / 12), 13 / 12), n=2e4)
+
+    with pytest.raises(jaxis.UnreliableError, match=r"every weight is zero"):
+        run(1.0).check()
+    assert not run(0.0).reliable
+
+
+def test_a_budget_too_small_to_adapt_samples_plainly(key):
+    estimate = jaxis.integrate(key, jnp.sum, [(0, 1)] * 5, n=256)
+    assert_near(estimate, 2.5)
+    assert isinstance(estimate.proposal, jaxis.Uniform)
+
+
+@pytest.mark.parametrize("event", [False, True])
+def test_no_budget_is_overspent(event):
+    for n in np.geomspace(1, 1e12, 300).astype(int).tolist():
+        for dimension in (1, 3, 37, 500):
+            budget = share(n, dimension, event)
+            assert budget is None or 0.5 * n <= budget.final <= n - budget.search
+            assert budget is None or budget.search <= 2**18

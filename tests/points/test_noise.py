@@ -1,0 +1,64 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.extend.random import threefry_2x32
+from scipy import special, stats
+
+from jaxis.points.counter import block_start, seed_from_key, threefry
+from jaxis.points.noise import random_noise
+from jaxis.points.transforms import normal_from_tail, tail_from_bits, uniform_from_tail
+
+SEED = np.array([1, 2], np.uint32)
+noise = jax.jit(random_noise, static_argnums=(2, 3))
+
+
+def test_the_hash_is_threefry():
+    counters = np.random.default_rng(0).integers(0, 2**32, (2, 100), np.uint32)
+    assert np.array_equal(np.concatenate(threefry(SEED, *counters)), threefry_2x32(SEED, counters.ravel()))
+
+
+@given(st.integers(0, 2**32 - 1), st.integers(1, 2**31))
+def test_positions_pass_32_bits(block, length):
+    with np.errstate(over="ignore"):
+        high, low = block_start(np.uint32(block), length)
+    assert (int(high) << 32) + int(low) == block * length
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-6), (np.float64, 1e-14)])
+def test_normals_are_the_quantiles_out_to_nine_deviations(x64, dtype, tolerance):
+    tail = np.exp(np.linspace(np.log(2.0**-64), np.log(0.499), 5000)).astype(dtype)
+    for sign in (1, -1):
+        found = normal_from_tail(jnp.asarray(sign * tail))
+        np.testing.assert_allclose(found, sign * special.ndtri(np.float64(tail)), rtol=tolerance)
+
+
+def test_the_extreme_words_give_finite_opposite_normals_and_inner_uniforms():
+    tail = tail_from_bits(jnp.array([0, 2**32 - 1], jnp.uint32), jnp.zeros(2, jnp.uint32))
+    np.testing.assert_allclose(normal_from_tail(tail), special.ndtri(2.0**-64) * np.array([1, -1]), rtol=1e-6)
+    assert np.all((uniform_from_tail(tail) > 0) & (uniform_from_tail(tail) < 1))
+
+
+def test_normals_have_the_right_distribution_and_tails():
+    z = np.float64(noise(SEED, 0, 2 * 10**7, 1).normal[:, 0])
+    assert stats.kstest(z[: 10**6], "norm").pvalue > 1e-3
+    edges = np.r_[-np.inf, np.linspace(-4.5, 4.5, 91), np.inf]
+    assert stats.chisquare(np.histogram(z, edges)[0], z.size * np.diff(special.ndtr(edges))).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("size", [1, 4, 40])
+def test_neighbouring_points_coordinates_and_keys_are_independent(size):
+    a, b = (np.asarray(noise(seed_from_key(jax.random.key(i)), 0, 10**5, size).normal) for i in (0, 1))
+    pairs = [(a[::2, 0], a[1::2, 0]), (a[1:-1:2, 0], a[2::2, 0]), (a[:, 0], b[:, 0])]
+    for x, y in pairs + [(a[:, 0], a[:, j]) for j in range(1, min(size, 3))]:
+        table = np.histogram2d(special.ndtr(x), special.ndtr(y), bins=20, range=[(0, 1)] * 2)[0]
+        assert stats.chisquare(table.ravel()).pvalue > 1e-4
+        assert abs(np.corrcoef(x**2, y**2)[0, 1]) < 4 / np.sqrt(x.size)
+
+
+@pytest.mark.parametrize("size", [1, 3, 17])
+def test_points_do_not_depend_on_how_the_stream_is_cut(size):
+    pieces = np.concatenate([noise(SEED, block, 7, size).tail for block in range(3)])
+    assert np.array_equal(pieces, noise(SEED, 0, 21, size).tail)

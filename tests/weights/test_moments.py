@@ -1,0 +1,109 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import special
+
+import jaxis
+
+pytestmark = pytest.mark.filterwarnings("ignore::jaxis.UnreliableWarning")
+
+NORMALS = np.random.default_rng(0).standard_normal((2, 1000))
+
+
+@pytest.mark.parametrize("self_normalize", [False, True])
+@given(st.floats(-500, 500), st.floats(-500, 500), st.floats(0, 3), st.floats(-20, 20))
+def test_merged_halves_match_the_textbook_formulas(self_normalize, first, second, spread, log_size):
+    log_weights = np.float32(spread * NORMALS[0] + np.repeat([first, second], 500))
+    values = np.float32((3 + NORMALS[1]) * 10.0**log_size)
+    halves = zip(np.split(log_weights, 2), np.split(values, 2), strict=True)
+    merged = jaxis.merge(*(jaxis.reweight(*half, self_normalize=self_normalize) for half in halves))
+
+    log_total = special.logsumexp(np.float64(log_weights))
+    weights = np.exp(np.float64(log_weights) - log_total)
+    mean = weights @ values
+    deviations = weights * (values - mean) if self_normalize else weights * values - mean / 1000
+    log_mean = np.log(mean) + (0 if self_normalize else log_total - np.log(1000))
+    assert merged.log_value == pytest.approx(log_mean, abs=2e-4)
+    assert merged.log_stderr == pytest.approx(np.sqrt(deviations @ deviations * 1000 / 999) / mean, rel=1e-3)
+    assert merged.ess == pytest.approx(1 / (weights @ weights), rel=1e-3)
+    assert merged.n == 1000
+
+
+def test_a_whole_chunk_of_zero_weights_changes_nothing():
+    def mean(log_weights):
+        halves = zip(jnp.split(log_weights, 2), ([1, 2], [3, 4]), strict=True)
+        return jaxis.merge(*(jaxis.reweight(*half, self_normalize=True) for half in halves)).value
+
+    value, slope = jax.jit(jax.value_and_grad(mean))(jnp.array([-np.inf, -np.inf, 0, 0]))
+    assert value == 3.5
+    np.testing.assert_allclose(slope, [0, 0, -0.25, 0.25], atol=1e-6)
+
+
+@pytest.mark.parametrize("self_normalize", [False, True])
+@pytest.mark.parametrize(
+    ("log_weights", "cause"),
+    [
+        (np.full(1000, -np.inf), "every weight is zero"),
+        (np.r_[np.zeros(999), np.nan], "NaN"),
+        (np.r_[np.zeros(999), np.inf], "infinite"),
+        (np.r_[np.linspace(-3, 0, 999), 800], "heavy tail|effective sample size"),
+    ],
+)
+def test_broken_weights_are_flagged_by_name(log_weights, cause, self_normalize):
+    with pytest.warns(jaxis.UnreliableWarning, match=cause):
+        estimate = jaxis.reweight(log_weights, np.ones(1000), self_normalize=self_normalize)
+    with pytest.raises(jaxis.UnreliableError, match=cause):
+        estimate.check()
+    assert "UNRELIABLE" in str(estimate)
+
+
+def test_one_giant_weight_has_an_ess_of_one_and_an_alarming_k():
+    estimate = jaxis.reweight(np.r_[np.linspace(-3, 0, 999), 800])
+    assert estimate.ess == 1
+    assert estimate.pareto_k > 1
+
+
+def test_diagnostics_ignore_a_shift_of_the_log_weights():
+    assert jaxis.reweight(np.full(1000, 1e6)).ess == 1000
+    log_weights = np.round(NORMALS[0] * 1024) / 1024
+    results = [jaxis.reweight(log_weights + shift) for shift in (0, 1000, -1000)]
+    for field in ("ess", "pareto_k", "log_stderr"):
+        np.testing.assert_allclose(
+            [getattr(r, field) for r in results], getattr(results[0], field), rtol=1e-4
+        )
+
+
+def test_equal_weights_and_tied_tails_raise_no_alarm_and_ten_draws_are_too_few():
+    assert jaxis.reweight(np.zeros(1000)).reliable
+    assert jaxis.reweight(np.minimum(NORMALS[0], 0.5)).reliable
+    with pytest.raises(jaxis.UnreliableError, match="too few"):
+        jaxis.reweight(np.zeros(10)).check()
+
+
+def test_the_tail_has_the_length_that_psis_gives_it():
+    assert jaxis.reweight(np.linspace(-10, -1, 901)).pareto_k == pytest.approx(-0.59036, abs=2e-4)
+
+
+def test_lists_and_columns_give_the_same_result():
+    clean = jaxis.reweight(jnp.asarray(NORMALS[0]), jnp.arange(1000.0))
+    for convert in (list, pd.Series):
+        assert jaxis.reweight(convert(NORMALS[0]), convert(range(1000))).value == clean.value
+
+
+def test_printing_shows_the_digits_that_the_error_supports():
+    values = np.tile([0.0, 2.0], 500)
+    assert str(jaxis.reweight(np.zeros(1000), values)).startswith("1.000 ± 0.032 (n = 1,000, ESS = 1,000")
+    assert str(jaxis.reweight(np.zeros(1000), values * 2e-9)).startswith("(2.000 ± 0.063)e-9")
+    assert str(jaxis.reweight(np.full(1000, -800.0), values)).startswith("exp(-800.000 ± 0.032)")
+
+
+def test_unlike_estimates_are_not_merged():
+    plain, normalized = (jaxis.reweight(NORMALS[0], NORMALS[1], self_normalize=s) for s in (False, True))
+    with pytest.raises(ValueError, match="not all self-normalised"):
+        jaxis.merge(plain, normalized)
+    with pytest.raises(ValueError, match="draws on the first axis"):
+        jaxis.reweight(NORMALS[0], NORMALS)
