@@ -1,6 +1,6 @@
 """Differentiable Monte Carlo and importance sampling, with error bars that come with a verdict."""
 
-from jaxis import minibatch, offpolicy, sequential
+from jaxis import minibatch, offpolicy, plot, sequential
 from jaxis.distributions.categorical import Categorical
 from jaxis.distributions.elliptical import Gaussian, StudentT
 from jaxis.distributions.mixture import Mixture

@@ -1,0 +1,43 @@
+"""The axes that a picture is drawn on."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxis.inputs import is_traced
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+REFERENCE: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1}
+
+
+def as_axes(ax: Any) -> Axes:
+    """The given axes, or those of a new figure."""
+    try:
+        axes = importlib.import_module("matplotlib.axes")
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            'jaxis.plot needs matplotlib. Install it: pip install "jaxis[plot]"'
+        ) from error
+    if ax is None:
+        return importlib.import_module("matplotlib.pyplot").subplots(layout="constrained")[1]
+    if not isinstance(ax, axes.Axes):
+        raise TypeError(
+            f"ax must be one matplotlib Axes, but is a {type(ax).__name__}. Take one from plt.subplots()."
+        )
+    return ax
+
+
+def with_legend(ax: Axes) -> Axes:
+    """The axes, with one legend entry for each label, however many pictures share them."""
+    entries = {label: handle for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)}
+    if entries:
+        ax.legend(entries.values(), entries.keys(), fontsize="small", loc="best")
+    return ax
+
+
+def require_concrete(*trees: Any) -> None:
+    if is_traced(trees):
+        raise TypeError("A picture needs numbers, but these are traced. Draw it outside jit, vmap and grad.")
