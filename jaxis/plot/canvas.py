@@ -10,7 +10,9 @@ from jaxis.inputs import is_traced
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-REFERENCE: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1}
+NOTE = "note"
+"""The gid of what a legend lists after the data."""
+REFERENCE: dict[str, Any] = {"gid": NOTE, "color": "black", "linestyle": "--", "linewidth": 1}
 
 
 def as_axes(ax: Any) -> Axes:
@@ -30,11 +32,12 @@ def as_axes(ax: Any) -> Axes:
     return ax
 
 
-def with_legend(ax: Axes) -> Axes:
+def with_legend(ax: Axes, place: Any = "best") -> Axes:
     """The axes, with one legend entry for each label, however many pictures share them."""
-    entries = {label: handle for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)}
+    pairs = zip(*ax.get_legend_handles_labels(), strict=True)
+    entries = {label: handle for handle, label in sorted(pairs, key=lambda pair: pair[0].get_gid() == NOTE)}
     if entries:
-        ax.legend(entries.values(), entries.keys(), fontsize="small", loc="best")
+        ax.legend(entries.values(), entries.keys(), fontsize="small", loc=place)
     return ax
 
 

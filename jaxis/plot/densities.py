@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MARGIN = 0.08
+_LEGEND_ROW = 0.12
 _SHARES = (0.99, 0.9, 0.5)
 
 
@@ -47,7 +48,9 @@ def proposal(
     """
     require(target is not None, "target is None. For an integral over a box, pass jaxis.Uniform(low, high).")
     held = [each.proposal if isinstance(each, Fit | Estimate) else each for each in proposals]
-    require(all(each is not None for each in held), "A proposal is None, or an estimate has none. Leave it out.")
+    require(
+        all(each is not None for each in held), "A proposal is None, or an estimate has none. Leave it out."
+    )
     drawn = [as_distribution(each, "proposal") for each in held]
     problem, *_ = [pose(f, target, each) for each in drawn or [None]]
     require_concrete(problem, drawn)
@@ -60,7 +63,7 @@ def proposal(
     hints = [*given, *boxes, *([box_of(problem.target)] if held and problem.log_factor is None else [])]
     bulk, log_mass = locate(space, lambda nodes: space.evaluate(_log_ideal, problem, nodes), hints)
     boxes.append(bulk)
-    view = given[0] if given else _covering(boxes)
+    view = given[0] if given else _covering(boxes) + np.outer(space.discrete, [-1, 1])
     # Each density gets nodes of its own, since one may be far narrower than the view.
     grids = [space.join(space.even(view), space.even(_covering([box]))) for box in boxes]
     ideal = np.exp(space.evaluate(_log_ideal, problem, grids[-1]) - log_mass)
@@ -68,13 +71,19 @@ def proposal(
 
     ax = as_axes(ax)
     name = "target" if f is None else "p|f|, normalised"
+    # matplotlib places a legend without regard to contours, and over a peak if nowhere is free.
+    headroom = _LEGEND_ROW * min(len(drawn) + 1, 5)
     if len(view) == 1:
         discrete = space.discrete[0]
         step = "mid" if discrete else None
         ax.fill_between(grids[-1][0], ideal, step=step, color="0.8", linewidth=0, label=name)
         for (x,), density, label in zip(grids, densities, labels, strict=False):
             ax.plot(x, density, drawstyle="steps-mid" if discrete else "default", label=label)
-        ax.set(ylabel="probability" if discrete else "density", ylim=(0, None))
+        shown = [(view[0, 0] <= x) & (x <= view[0, 1]) for (x,) in grids]
+        peak = max(
+            np.max(y, where=inside, initial=0) for y, inside in zip([*densities, ideal], shown, strict=True)
+        )
+        ax.set(ylabel="probability" if discrete else "density", ylim=(0, (1 + headroom) * peak or 1))
     else:
         levels = np.append(_levels(ideal, grids[-1], _SHARES), np.inf)
         ax.contourf(*grids[-1], ideal.T, levels, colors=["0.88", "0.72", "0.5"][1 - len(levels) :])
@@ -83,9 +92,9 @@ def proposal(
             # Contours have no legend entry and take no colour from the cycle, but an empty line does both.
             (entry,) = ax.plot([], [], label=label)
             ax.contour(*nodes, density.T, _levels(density, nodes, _SHARES[1:]), colors=[entry.get_color()])
-        ax.set(ylabel=space.names[1], ylim=view[1])
+        ax.set(ylabel=space.names[1], ylim=view[1] + [0, 0 if given else headroom * np.ptp(view[1])])
     ax.set(xlabel=space.names[0], xlim=view[0])
-    return with_legend(ax)
+    return with_legend(ax, "upper right")
 
 
 def _log_ideal(problem: Problem, x: Point) -> Array:

@@ -30,7 +30,9 @@ def history(fit: Fit, *, label: str | None = None, ax: Axes | None = None) -> Ax
     if blind.any():
         top = np.full(blind.sum(), 0.97)
         note = "f was zero at every draw"
-        ax.plot(steps[blind], top, "|", color=line.get_color(), transform=ax.get_xaxis_transform(), label=note)
+        ax.plot(
+            steps[blind], top, "|", color=line.get_color(), transform=ax.get_xaxis_transform(), label=note
+        )
     if np.any((variance > 0) & ~blind):
         ax.set_yscale("log")
     ax.set(xlabel="step", ylabel="relative variance of one draw")

@@ -99,7 +99,7 @@ def box_of(distribution: Distribution) -> np.ndarray:
 def locate(
     space: Space, log_density: Callable[[Nodes], np.ndarray], hints: Sequence[np.ndarray]
 ) -> tuple[np.ndarray, float]:
-    """The box that holds the bulk of a density, and the log of its whole mass. The search starts at `hints`."""
+    """The box that holds the bulk of a density, and the log of its whole mass, sought around `hints`."""
     wide = space.join(*map(space.around, hints))
     nodes, zooms = wide, _ZOOMS
     while True:
@@ -128,7 +128,7 @@ def locate(
 
 
 def _bulk(positions: np.ndarray, masses: np.ndarray) -> tuple[float, float]:
-    """The ends of nearly all the mass, one position further out, less any tail so long as to dwarf the rest."""
+    """The ends of nearly all the mass, one position further out, less a tail that would dwarf the rest."""
     ranks = np.searchsorted(np.cumsum(masses), np.sum(masses) * np.array([5e-4, 0.05, 0.95, 1 - 5e-4]))
     far_low, low, high, far_high = np.take(positions, ranks + np.array([-1, -1, 1, 1]), mode="clip")
     return max(far_low, 2 * low - high), min(far_high, 2 * high - low)

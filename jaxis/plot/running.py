@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from jaxis.estimators.reweight import record_draws
 from jaxis.estimators.weighted_draws import WeightedDraws
 from jaxis.inputs import as_float_array, require
-from jaxis.plot.canvas import REFERENCE, as_axes, with_legend
+from jaxis.plot.canvas import NOTE, REFERENCE, as_axes, with_legend
 from jaxis.plot.results import require_one_run, weights_and_values
 from jaxis.weights.conclusion import conclude, keep_top
 from jaxis.weights.estimate import Estimate
@@ -48,10 +48,12 @@ def convergence(
     place among them when they are flattened.
     """
     if truth is not None:
-        require(as_float_array(truth, "truth").size == 1, "truth must be one number. Pick that of the output.")
+        require(
+            as_float_array(truth, "truth").size == 1, "truth must be one number. Pick that of the output."
+        )
     if isinstance(source, Estimate):
         raise TypeError(
-            "One estimate does not keep its draws. Pass a list of estimates, or draws from jaxis.sample and f."
+            "An estimate keeps no draws. Pass a list of estimates, or draws from jaxis.sample and f."
         )
     if isinstance(source, list | tuple) and any(isinstance(item, Estimate) for item in source):
         require(
@@ -72,7 +74,8 @@ def convergence(
     (line,) = ax.semilogx(n, value, marker=marker, label=label or "estimate")
     ax.fill_between(n, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
     if (doubtful := reliable == 0).any():
-        ax.plot(n[doubtful], value[doubtful], "x", color="black", markersize=4, label="unreliable")
+        ax.plot(n[doubtful], value[doubtful], "x", color=line.get_color(), markersize=5)
+        ax.plot([], [], "x", color="0.4", markersize=5, label="unreliable", gid=NOTE)
     if truth is not None:
         ax.axhline(np.asarray(truth).item(), label="truth", **REFERENCE)
     ax.set(xlabel="evaluations", ylabel=f"estimate and {100 * level:g}% interval")

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special
 
 from jaxis.estimators.reweight import weigh
+from jaxis.estimators.weighted_draws import WeightedDraws
 from jaxis.inputs import require
 from jaxis.plot.canvas import REFERENCE, as_axes, with_legend
 from jaxis.plot.results import require_one_run, weights_and_values
@@ -31,19 +32,21 @@ def tail(source: Any, f: Any = None, /, *, label: str | None = None, ax: Axes | 
         require(f is None, "An estimate already holds its values of f. Leave f out.")
         estimate, what = source, "w|f|"
     else:
-        estimate, what = weigh(*weights_and_values(source, f), False), "weight" if f is None else "w|f|"
+        self_normalize = isinstance(source, WeightedDraws) and source.self_normalize and f is not None
+        estimate = weigh(*weights_and_values(source, f), self_normalize)
+        what = "weight" if f is None else "w|f|"
     require_one_run(estimate)
     moments = estimate.record.moments
     worst = 0 if len(moments.tail) == 1 else int(np.argmax(tail_shape(moments)))
     largest, k = np.asarray(moments.tail, float)[worst], float(estimate.pareto_k)
     require(
-        np.isfinite(largest) & np.isfinite(estimate.ess),
+        np.isfinite(largest) & np.isfinite(float(estimate.ess)),
         "A weight or a value is NaN or infinite, so there is no tail to draw. Check f and the log densities.",
     )
     largest = largest[largest > 0]
     require(
         largest.size > 0,
-        f"Every {what} is zero, so there is no tail to draw. Use a proposal that reaches where p|f| is not.",
+        f"Every {what} is zero, so there is no tail to draw. Move the proposal to where p|f| is positive.",
     )
     sizes = largest / largest[-1]
     rank = np.arange(1, sizes.size + 1)
@@ -51,10 +54,15 @@ def tail(source: Any, f: Any = None, /, *, label: str | None = None, ax: Axes | 
 
     ax = as_axes(ax)
     shape = f"k = {k:.2f}" if np.isfinite(k) else "tied, no k" if k < 0 else "too few to fit k"
+    # Terms that are nearly equal can have a large k, and yet be too small to matter.
+    shape += ", yet judged reliable" if k > 0.5 and estimate.reliable else ""
     (points,) = ax.loglog(sizes, shares, ".", markersize=4, label=f"{label}: {shape}" if label else shape)
     if np.isfinite(k):
         scale = (np.median(sizes) - 1) / special.boxcox(2, k)
-        ax.plot(1 + scale * special.boxcox(rarity, k), shares, color=points.get_color(), linewidth=1)
+        curve = 1 + scale * special.boxcox(rarity, k)
+        # Far beyond the largest point, the curve would show weights that nobody saw.
+        seen = curve <= sizes[0] ** 1.5
+        ax.plot(curve[seen], shares[seen], color=points.get_color(), linewidth=1)
     ax.plot(np.sqrt(rarity), shares, label="k = 0.5: flatter is infinite variance", **REFERENCE)
     ax.set(xlabel=f"{what}, relative to the start of the tail", ylabel="share of draws at least this large")
     # Under a decade, matplotlib labels every minor tick as a power of ten, and they collide.
