@@ -1,6 +1,6 @@
 """Check jaxis on an accelerator, and time it beside plain jitted JAX and PyTorch.
 
-    uv run --extra cuda --extra bench python benchmarks/gpu.py [--output gpu.md]
+    uv run --extra cuda --with torch python benchmarks/gpu.py [--output gpu.md]
 
 All three estimate the mean and the spread of a weighted sigmoid. The peers hold all draws at once. If those
 do not fit in memory, jaxis is compared with their best rate at a smaller n. On a CPU, lower --largest.

@@ -79,8 +79,9 @@ class Whitened(Family):
     def widened(self, state: Distribution, factor: Array) -> Distribution:
         if isinstance(state, Mixture):
             return with_fields(state, components=tuple(self.widened(c, factor) for c in state.components))
-        scalable = isinstance(state, Elliptical) and not self.mean_only
-        return with_fields(state, scale=state.scale * factor) if scalable else state
+        if self.mean_only or not isinstance(state, Elliptical):
+            return state
+        return with_fields(state, scale=state.scale * factor)
 
 
 class Built(Family):

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import Self
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -70,11 +70,14 @@ class Distribution(eqx.Module):
     def transform(self, noise: Noise) -> Point:
         """The point that this noise stands for."""
 
-    def follow(self, x: Point, frozen: Self) -> tuple[Point, Scalar | float]:
-        """Carry a point from the support of `frozen` to this one. Also returns the log Jacobian."""
+    def follow(self, x: Point, frozen: Any) -> tuple[Point, Scalar | float]:
+        """Carry a point from the support of `frozen`, its twin at other parameters, to this one.
+
+        Also returns the log Jacobian.
+        """
         return x, 0.0
 
-    def pathwise(self, noise: Noise, frozen: Self) -> tuple[Point, Scalar | float]:
+    def pathwise(self, noise: Noise, frozen: Any) -> tuple[Point, Scalar | float]:
         """A point that moves with the parameters where it can, and the log likelihood ratio for the rest."""
         drawn = frozen.transform(noise)
         x, log_jacobian = self.follow(drawn, frozen)

@@ -1,7 +1,7 @@
 """The Gaussian and Student-t families, which share a location and a scale matrix."""
 
 import math
-from typing import Any, Self
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -61,7 +61,7 @@ class Elliptical(Distribution):
         """The square of the scale matrix, over the flattened point."""
         return matmul(self.scale, self.scale.T) if self.full else jnp.diag(self.scale.ravel() ** 2)
 
-    def pathwise(self, noise: Noise, frozen: Self) -> tuple[Array, float]:
+    def pathwise(self, noise: Noise, frozen: Any) -> tuple[Array, float]:
         return self.transform(noise), 0.0
 
     def color(self, z: Float[Array, " d"]) -> Float[Array, "..."]:

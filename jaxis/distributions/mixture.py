@@ -88,7 +88,7 @@ class Mixture(Distribution):
         chosen = choose(self.weights, noise)
         return self._select(chosen, self._each(lambda c, _: c.transform(self._rest(noise, c)), self))
 
-    def pathwise(self, noise: Noise, frozen: Self) -> tuple[Point, Scalar]:
+    def pathwise(self, noise: Noise, frozen: Any) -> tuple[Point, Scalar]:
         def move(component: Distribution, still: Distribution) -> tuple[Point, Array]:
             x, log_ratio = component.pathwise(self._rest(noise, component), still)
             return x, jnp.asarray(log_ratio)

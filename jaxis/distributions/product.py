@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,8 +32,7 @@ class Product(Distribution):
         return Traits.of(self.members)
 
     def log_density(self, x: Point) -> Scalar:
-        first, *rest = self._each(lambda member, part: member.log_density(part), self.split(x))
-        return sum(rest, first)
+        return jnp.asarray(sum(self._each(lambda member, part: member.log_density(part), self.split(x))))
 
     def transform(self, noise: Noise) -> Point:
         return self.join(self._each(lambda member, part: member.transform(part), self._split_noise(noise)))
@@ -41,12 +40,12 @@ class Product(Distribution):
     def to_normal(self, x: Point) -> Array:
         return jnp.concatenate(self._each(lambda member, part: member.to_normal(part), self.split(x)))
 
-    def follow(self, x: Point, frozen: Self) -> tuple[Point, Scalar | float]:
+    def follow(self, x: Point, frozen: Any) -> tuple[Point, Scalar | float]:
         return self._gather(
             self._each(lambda member, *rest: member.follow(*rest), self.split(x), frozen.members)
         )
 
-    def pathwise(self, noise: Noise, frozen: Self) -> tuple[Point, Scalar | float]:
+    def pathwise(self, noise: Noise, frozen: Any) -> tuple[Point, Scalar | float]:
         parts = self._split_noise(noise)
         return self._gather(self._each(lambda member, *rest: member.pathwise(*rest), parts, frozen.members))
 

@@ -1,7 +1,7 @@
 """Distributions on boxes, and how a point follows the faces of a box that moves."""
 
 import math
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -79,10 +79,10 @@ class Box(Distribution):
         size = special.ndtri(jnp.maximum(jnp.minimum(below, above), jnp.finfo(below.dtype).tiny))
         return jnp.where(below < above, size, -size).ravel()
 
-    def follow(self, x: Array, frozen: Self) -> tuple[Array, Scalar]:
+    def follow(self, x: Array, frozen: Any) -> tuple[Array, Scalar]:
         return follow_bounds(x, (frozen.low, frozen.high), (self.low, self.high))
 
-    def pathwise(self, noise: Noise, frozen: Self) -> tuple[Array, float]:
+    def pathwise(self, noise: Noise, frozen: Any) -> tuple[Array, float]:
         return self.transform(noise), 0.0
 
     def _tail(self, noise: Noise) -> Array:

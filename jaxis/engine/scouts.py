@@ -45,6 +45,6 @@ def misses_mass(problem: Problem, moments: Moments, seed: Seed, count: int) -> B
         seen = jnp.log(moments.sums.weight / moments.draws) + moments.scale.weight_shift
         log_mass -= jax.nn.logsumexp(log_mass) - jnp.log(count) if problem.tilt is None else seen
     log_size = jnp.log(jnp.abs(values)) - log_unit[:, None]
-    beyond = log_size + terms.log_weights - moments.scale.shift[:, None] > jnp.log(reach)[:, None]
+    beyond = log_size + draws.log_weight - moments.scale.shift[:, None] > jnp.log(reach)[:, None]
     missed = jnp.where(beyond, jnp.exp(log_size + log_mass - moments.log_unit[:, None]), 0)
     return jnp.mean(missed, axis=-1) > 0.5 * error

@@ -49,4 +49,4 @@ def _box(bounds: Any) -> Box:
         f"bounds must be a sequence of (low, high), such as [(0, 1)], but has shape {limits.shape}.",
     )
     low, high = concrete(limits).T
-    return Uniform(low, high) if not is_traced(limits) and np.isfinite(limits).all() else Box(low, high)
+    return Uniform(low, high) if not is_traced(limits) and np.isfinite([low, high]).all() else Box(low, high)

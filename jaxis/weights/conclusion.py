@@ -15,6 +15,8 @@ from jaxis.weights.verdict import Fault, judge, tail_shape
 # A run tends to stop while a large term is still to come, so the largest seen counts this many times more.
 _STOPPING_MARGIN = 4.0
 
+_FEW_REPLICATES = 16
+
 
 def keep_top(moments: Moments, length: int) -> Moments:
     """The moments with only a tail of this length and its threshold, in descending order."""
@@ -51,13 +53,14 @@ def conclude(record: Record) -> Estimate:
     size, deviation = jax.lax.stop_gradient((jnp.abs(mean), jnp.sqrt(moments.spread / draws)))
     weighted = jnp.where((scale.weight_shift == 0) | moments.empty, 0, 2 + jnp.abs(moments.log_unit))
     rounding = limits.eps * ((0.5 + weighted) * size + 2 * deviation)
-    variance = sampling_variance(moments)
+    variance, pareto_k = sampling_variance(moments), tail_shape(moments)
+    if 1 < sums.base.size <= _FEW_REPLICATES:
+        variance += _tail_margin(jax.lax.stop_gradient(moments), pareto_k)
     if record.stopped:
         variance += _stopping_margin(jax.lax.stop_gradient(record))
     error = jnp.sqrt(jnp.maximum(variance + rounding**2, limits.tiny))
 
     ess = ratio(sums.weight**2, sums.weight_square)
-    pareto_k = tail_shape(moments)
     no_hits = outputs.either_part(moments.empty, jnp.logical_and)
     faults = record.faults | judge(moments, pareto_k, ess, no_hits, rounding, record.guarded)
 
@@ -154,6 +157,21 @@ def _stopping_margin(record: Record) -> Float[Array, " outputs"]:
     # At a jump the replicates may all agree by chance, and yet be wrong by a few draws.
     jumps = record.outputs.boolean | (outermost == 0)
     return _STOPPING_MARGIN * (outermost + jnp.where(jumps, largest, 0))
+
+
+def _tail_margin(moments: Moments, pareto_k: Array) -> Float[Array, " outputs"]:
+    """What the spread of a few Sobol' replicates tends to hide.
+
+    For an unbounded f, each replicate's largest term is most of its error. That is skewed, so the spread is
+    least just when the mean is low; its size is read from further down the tail. For an indicator, the
+    replicates may all agree by chance and yet be wrong by a draw.
+    """
+    replicates, last, total = moments.sums.base.size, moments.tail.shape[-1] - 1, jnp.sum(moments.sums.base)
+    gap = moments.tail[:, min(replicates // 2, last)] - moments.tail[:, min(2 * replicates, last)]
+    unbounded = jnp.clip(pareto_k + 0.1, 0, 0.3)
+    return replicates * unbounded * ratio(gap, total) ** 2 + jnp.where(
+        gap == 0, 3 * ratio(moments.largest_residual, total) ** 2, 0
+    )
 
 
 def _one_more(moments: Moments, ess: Array) -> Float[Array, ""]:

@@ -73,7 +73,7 @@ def summarize(terms: Terms, self_normalize: bool, lanes: int, replicates: int = 
     chunk, scale = shifted(terms, self_normalize)
     chunk = controlled(chunk, terms, scale, self_normalize, 2 * replicates)
     weighted, _, base = jax.lax.stop_gradient(chunk)
-    count = jnp.int32(base.size) if terms.count is None else terms.count
+    count = jnp.int32(base.size) if terms.filled is None else terms.filled
     draws = count.astype(base.dtype)
     mean = ratio(jnp.sum(weighted, axis=-1), jnp.sum(base) if self_normalize else draws)
     # Any center will do, so a sum that overflows does no harm.

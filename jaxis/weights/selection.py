@@ -43,7 +43,7 @@ def largest_indices(values: Float[Array, "size columns"], count: int) -> Int[Arr
 
 def _top_rows(values: Float[Array, "size columns"], count: int) -> Int[Array, "columns count"]:
     # Without the barrier a later slice merges into top_k's own, and XLA falls back to a full sort.
-    _, rows = jax.lax.optimization_barrier(jax.lax.top_k(_nan_as_inf(values)[::-1].T, count))
+    rows = jax.lax.optimization_barrier(jax.lax.top_k(_nan_as_inf(values)[::-1].T, count)[1])
     return len(values) - 1 - rows
 
 

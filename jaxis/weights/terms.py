@@ -19,7 +19,7 @@ class Terms(NamedTuple):
     values: Float[Array, "outputs n"]
     log_weights: Float[Array, " n"] | None = None
     """None if all weights are one."""
-    count: Int[Array, ""] | None = None
+    filled: Int[Array, ""] | None = None
     """How many slots hold draws, if the rest pad a last chunk."""
     controls: tuple[Float[Array, "controls n"], Float[Array, " controls"]] | None = None
     """Control variates, and their known means."""
@@ -53,10 +53,10 @@ def shifted(terms: Terms, self_normalize: bool, scale: Scale | None = None) -> t
     """
     values, log_weights = terms.values, terms.log_weights
     ones = jnp.ones(len(values), values.dtype)
-    draws = _masked(jnp.ones(values.shape[-1], values.dtype), terms.count, 0)
+    draws = _masked(jnp.ones(values.shape[-1], values.dtype), terms.filled, 0)
     if log_weights is None:
-        return Shifted(_masked(values, terms.count, 0), draws, draws), Scale(0 * ones[0], 0 * ones, ones)
-    log_weights = _masked(log_weights, terms.count, -jnp.inf)
+        return Shifted(_masked(values, terms.filled, 0), draws, draws), Scale(0 * ones[0], 0 * ones, ones)
+    log_weights = _masked(log_weights, terms.filled, -jnp.inf)
     fixed = jax.lax.stop_gradient(log_weights)
     top = jnp.maximum(jnp.max(fixed), jnp.finfo(fixed.dtype).min) if scale is None else scale.weight_shift
     weights = materialized(lambda log_weights, top: jnp.exp(log_weights - top), log_weights, top)
@@ -97,7 +97,11 @@ def ratio(numerator: Array, denominator: Array) -> Array:
 
 
 def _masked(array: Array, count: Array | None, fill: float) -> Array:
-    return array if count is None else jnp.where(jnp.arange(array.shape[-1], dtype=count.dtype) < count, array, fill)
+    return (
+        array
+        if count is None
+        else jnp.where(jnp.arange(array.shape[-1], dtype=count.dtype) < count, array, fill)
+    )
 
 
 def unit_for(x: Array) -> Array:

@@ -13,6 +13,7 @@ from jaxis.weights.terms import ratio
 
 MIN_DRAWS = 25
 _OVERWHELMING_SHARE = 0.6
+_EVEN = 1.5
 # No light-tailed sample has a draw this many standard deviations out.
 _OUTLIER = 8.0
 
@@ -148,7 +149,13 @@ def judge(
         pareto_k == -jnp.inf, any_share > _USUAL.dominant_share, share > limits.dominant_share
     )
     dominated |= any_share > _OVERWHELMING_SHARE
-    scattered = moments.largest_residual > 64 * rounding
+    # A nearly perfect proposal leaves terms that are nearly equal, whatever shape their spread has.
+    even = (
+        (moments.scale.weight_shift != 0)
+        & (moments.tail[:, 0] < _EVEN * jnp.abs(moments.mean))
+        & (pareto_k > -jnp.inf)
+    )
+    scattered = (moments.largest_residual > 64 * rounding) & ~(even & (not moments.self_normalize))
     tests = {
         Fault.NOT_FINITE: ~jnp.isfinite(moments.mean + moments.spread + moments.sums.weight),
         Fault.NO_WEIGHT: moments.sums.weight == 0,

@@ -71,6 +71,12 @@ def test_sobol_error_falls_as_one_over_n_and_its_intervals_cover():
     assert errors[0] / errors[1] > 2**4
 
 
+@pytest.mark.parametrize("f", [jnp.exp, jnp.square])
+def test_sobol_intervals_cover_for_an_unbounded_f(f):
+    runs = many(lambda key: expectation(key, f, Gaussian(0), n=8192, points="sobol"))
+    assert 0.92 <= covers(runs, exact_variance(f, Gaussian(0), Gaussian(0))[1]).mean() <= 0.98
+
+
 def test_sobol_points_serve_mixtures_and_run_in_chunks(key):
     target = Mixture([StudentT(9, [0, 1], 1), Gaussian([2, 2], cov=[[1, 0.5], [0.5, 1]])], [0.3, 0.7])
     estimate = expectation(key, lambda x: x, target, n=3e6, points="sobol")

@@ -34,7 +34,7 @@ def test_changed_globals_give_the_new_answer_and_fresh_closures_compile_nothing(
         lambda a: lambda x: x**a,
         lambda a: lambda x: x[int(a) - 1],
         lambda a: lambda x: jax.lax.fori_loop(0, 2, lambda _, y: a * y, x),
-        lambda a: jax.jit(lambda x, table=np.full(3, a): x + table),
+        lambda a: jax.jit(lambda x: x + np.full(3, a)),
         lambda a: lambda x: jax.lax.cond(x[0] > 0, lambda: a, lambda: 0.0),
     ],
 )

@@ -63,7 +63,7 @@ def _search(landscape: Landscape, seed: Seed, budget: Budget) -> tuple[Tilt, Int
 
     def surveys(batch: Tilt, purpose: str) -> Survey:
         pairs = batch, seeds(purpose, len(batch.weights))
-        return jax.lax.map(lambda pair: survey(landscape, *pair, budget.pilot), pairs)
+        return jax.lax.map(lambda pair: survey(landscape, pair[0], pair[1], budget.pilot), pairs)
 
     plain = tilts.spheres(landscape, budget.components, (1.0,))
     wide = tilts.spheres(landscape, budget.components, _EXPLORING_SCALES)
@@ -82,7 +82,9 @@ def _search(landscape: Landscape, seed: Seed, budget: Budget) -> tuple[Tilt, Int
     adapted = [
         tilts.unwarped(laplace),
         tilts.heavy_tailed(tilts.on_grid(refined, _NEGLIGIBLE), 0.05),
-        tilts.heavy_tailed(tilts.on_grid(enriched, _NEGLIGIBLE), 0.3),
+        tilts.heavy_tailed(
+            tilts.on_grid(tilts.including(enriched, plain, _PLAIN_SHARE / 2), _NEGLIGIBLE), 0.3
+        ),
     ]
     if modes.warps is not None:
         adapted.append(tilts.with_warps(laplace, modes.warps, found.weights > 0))

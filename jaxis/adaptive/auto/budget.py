@@ -4,7 +4,7 @@ import dataclasses
 
 MAX_DIMENSION = 512
 CANDIDATES = 6
-NEWTON_ROUNDS, STEP_FRACTIONS, PROBE_ROUNDS, VALLEY_FRACTIONS = 3, (1.0, 0.5, 0.2, 0.05), 4, (0.5, 0.15)
+NEWTON_ROUNDS, STEP_FRACTIONS, PROBE_ROUNDS, VALLEY_FRACTIONS = 3, (3.0, 1.0, 0.4, 0.1), 4, (0.5, 0.15)
 GRADIENT_COST = 3
 
 # Past this, a longer search gains little, and its memory would grow.

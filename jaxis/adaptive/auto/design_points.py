@@ -95,12 +95,14 @@ def _project(landscape: Landscape, starts: Points, levels: Array, steps: int) ->
         # The distance from the boundary counts on both sides, so that it is the boundary that is found.
         merit = -half_square(trial) - (jnp.linalg.norm(trial, axis=1) + 1) * 2 * jnp.abs(level) / steepness
         better = usable & (merit >= state.merit)
-        best = (
-            choose(better, new, old) for new, old in zip((trial, level, slope, merit), state, strict=False)
-        )
-        retreat = (state.z + trial) / 2
         return Search(
-            *best, choose(usable, proposed, retreat), choose(usable, slide, state.slide), damping
+            z=choose(better, trial, state.z),
+            level=choose(better, level, state.level),
+            slope=choose(better, slope, state.slope),
+            merit=choose(better, merit, state.merit),
+            trial=choose(usable, proposed, (state.z + trial) / 2),
+            slide=choose(usable, slide, state.slide),
+            damping=damping,
         ), None
 
     ones = jnp.ones_like(levels)

@@ -43,6 +43,10 @@ class Landscape:
             slopes = batched(jax.value_and_grad(lambda z: self._reading(z).level), self.point)
             self._differentiate = jax.jit(functools.partial(devices.map, slopes))
 
+    @property
+    def black_box(self) -> bool:
+        return self._differentiate is None
+
     def read(self, z: Points) -> Readings:
         """One evaluation at each point."""
         parts = next(k for k in range(-(-len(z) // self._most), len(z) + 1) if len(z) % k == 0)
@@ -84,6 +88,8 @@ class Landscape:
     def _differences(self, z: Points) -> tuple[Float[Array, " n"], Points]:
         n, d = z.shape
         served = min(n, GRADIENT_COST * n // (d + 1))
+        if served == 0:
+            return jnp.nan * z[:, 0], jnp.nan * z
         step = 1e-6 if z.dtype == jnp.float64 else 2e-3
         around = z[:served, None] + step * jnp.eye(d + 1, d, -1, z.dtype)
         levels = self.read(around.reshape(-1, d)).level.reshape(served, d + 1)

@@ -43,11 +43,9 @@ class Modes(NamedTuple):
 
 def pick_starts(landscape: Landscape, z: Points, level: Array, count: int) -> Int[Array, " count"]:
     """Points to climb from: in turn the best, the farthest from any better one, and any that has a level."""
-    if landscape.event:
-        # Failures come first, the likeliest in front, then the points nearest to failing.
-        merit = jnp.where(level < 0, 1 / (1 + half_square(z)), -level)
-    else:
-        merit = level - half_square(z)
+    # For an event, failures come first, the likeliest in front, then the points nearest to failing.
+    nearness = jnp.where(level < 0, 1 / (1 + half_square(z)), -level)
+    merit = nearness if landscape.event else level - half_square(z)
     merit = jnp.clip(finite_or_absent(merit), -1e37, 1e37).astype(jnp.float32)
     best = jax.lax.top_k(merit, min(_RANKED, len(z)))[1]
     top = z[best].astype(jnp.float32)

@@ -31,7 +31,9 @@ def adapt_mixture(landscape: Landscape, start: Tilt, seeds: Array, batch: int) -
     most = -(-len(start.weights) // (last - first + 1))
 
     def one_round(state: tuple[Tilt, Tilt], index: Array) -> tuple[tuple[Tilt, Tilt], None]:
-        tilt, seen, log_ratio = _improve(landscape, state[1], seeds[index], batch)
+        # The last steps are short, so that they average their noise.
+        rate = jnp.minimum((rounds - index) / 5, 1).astype(start.means.dtype)
+        tilt, seen, log_ratio = _improve(landscape, state[1], seeds[index], batch, rate)
         refined = jax.tree.map(lambda new, old: jnp.where(index == first, new, old), tilt, state[0])
         added = jnp.where((first <= index) & (index <= last), most, 0)
         return (refined, _enrich(landscape, tilt, seen, log_ratio, added)), None
@@ -39,7 +41,9 @@ def adapt_mixture(landscape: Landscape, start: Tilt, seeds: Array, batch: int) -
     return jax.lax.scan(one_round, (start, start), jnp.arange(rounds))[0]
 
 
-def _improve(landscape: Landscape, tilt: Tilt, seed: Seed, batch: int) -> tuple[Tilt, Survey, Array]:
+def _improve(
+    landscape: Landscape, tilt: Tilt, seed: Seed, batch: int, rate: Array
+) -> tuple[Tilt, Survey, Array]:
     """The mixture after one batch of evaluations, the batch, and its log(standard normal / sampler)."""
     live = tilt.weights > 0
     # Every component gets draws to learn from, however little weight it has.
@@ -49,7 +53,9 @@ def _improve(landscape: Landscape, tilt: Tilt, seed: Seed, batch: int) -> tuple[
     order = jnp.argsort(seen.level) if landscape.event else None
     # In many dimensions a second step on the same draws would fit their noise.
     steps = max(3 - seen.z.shape[1] // 6, 1)
-    tilt = jax.lax.fori_loop(0, steps, lambda _, tilt: _step(landscape, tilt, seen, log_ratio, order), tilt)
+    tilt = jax.lax.fori_loop(
+        0, steps, lambda _, tilt: _step(landscape, tilt, seen, log_ratio, order, rate), tilt
+    )
     return tilt, seen, log_ratio
 
 
@@ -84,7 +90,9 @@ def _log_mixture(log_parts: Float[Array, "components n"], log_ratio: Array) -> F
     return jnp.logaddexp(jax.nn.logsumexp(log_parts, axis=0), np.log(_BACKGROUND).item() - log_ratio)
 
 
-def _step(landscape: Landscape, tilt: Tilt, seen: Survey, log_ratio: Array, order: Array | None) -> Tilt:
+def _step(
+    landscape: Landscape, tilt: Tilt, seen: Survey, log_ratio: Array, order: Array | None, rate: Array
+) -> Tilt:
     y, log_densities = _log_densities(tilt, seen.z)
     log_mixture = _log_mixture(log_densities + jnp.log(tilt.weights)[:, None], log_ratio)
     # These weights make the batch a sample of each component.
@@ -99,7 +107,7 @@ def _step(landscape: Landscape, tilt: Tilt, seen: Survey, log_ratio: Array, orde
 
     power = steepest_power(aims, log_shares)
     coefficients = score_coefficients(aims, power[:, None], log_shares)
-    shift, stretch = jax.vmap(_denoised)(y, coefficients, 1 / jnp.maximum(power, 1))
+    shift, stretch = jax.vmap(_denoised)(y, coefficients, rate / jnp.maximum(power, 1))
     # A component that found nothing looks further afield.
     stretch = choose(
         jnp.any(aims > -jnp.inf, axis=1), stretch, 1.1 * jnp.eye(y.shape[1], dtype=y.dtype) + 0 * stretch
@@ -132,7 +140,7 @@ def _denoised(y: Float[Array, "d n"], coefficients: Float[Array, " n"], rate: Ar
         return x * jnp.maximum(1 - ratio(expected, jnp.sum(x**2)), 0)
 
     shift = y @ coefficients
-    excess = (y * coefficients) @ y.T - shift[:, None] * shift * (rate == 1)
+    excess = (y * coefficients) @ y.T - shift[:, None] * shift * rate
     lead = jnp.arange(d) == 0
     shift = shrunk(shift * lead, noise) + shrunk(shift * ~lead, (d - 1) * noise)
     diagonal = jnp.diagonal(excess)

@@ -16,7 +16,7 @@ from jaxis.weights.terms import ratio
 
 _BLOCKS = 16
 # A pilot's predictions are rough. Plain sampling is the safest, so the others must beat it by this factor.
-_MARGIN = 4.0
+_MARGIN = 6.0
 
 
 class Survey(NamedTuple):
@@ -59,7 +59,9 @@ def best_candidate(
         / blocks
     )
     # What Sobol' points gain in a small block, they gain about twice over in the long run.
-    variance = independent * jnp.minimum(ratio(balanced, independent), 1) ** 2
+    # Each further component breaks up that balance, which a small pilot cannot show.
+    left = jnp.minimum(ratio(balanced, independent), 1)
+    variance = independent * left**2 * jnp.sum(candidates.weights > 0, axis=1) ** (0.7 * (1 - left))
 
     unreached = jnp.where(terms > 2 * jnp.max(own, axis=1, keepdims=True), masses, 0)
     never_drawn = jnp.sum(jnp.where(terms > final, unreached, 0), axis=1)

@@ -41,6 +41,13 @@ def reweighted(tilt: Tilt, weights: Float[Array, " components"]) -> Tilt:
     return dataclasses.replace(tilt, weights=(weights / jnp.sum(weights)).astype(tilt.means.dtype))
 
 
+def including(tilt: Tilt, plain: Tilt, share: float) -> Tilt:
+    """The tilt with the standard normal in place of its lightest component, which bounds the weights."""
+    slot = jnp.arange(len(tilt.weights)) == jnp.argmin(tilt.weights)
+    mixed = jax.tree.map(lambda new, old: choose(slot, new, old), plain, tilt)
+    return reweighted(mixed, jnp.where(slot, share, tilt.weights))
+
+
 def on_grid(tilt: Tilt, negligible: float) -> Tilt:
     counts = jnp.where(tilt.weights > negligible, jnp.maximum(jnp.round(_GRID * tilt.weights), 1), 0)
     return reweighted(tilt, counts.at[jnp.argmax(counts)].add(_GRID - jnp.sum(counts)))

@@ -1,0 +1,32 @@
+"""E[sigmoid(X)] for X ~ N(3.5, 1), five ways. The answer is 0.9554586."""
+
+import time
+import warnings
+
+import jax
+
+import jaxis
+
+# Each verdict is printed with its estimate.
+warnings.simplefilter("ignore", jaxis.UnreliableWarning)
+
+key = jax.random.key(0)
+f, target = jax.nn.sigmoid, jaxis.Gaussian(3.5, 1.0)
+
+
+def show(name, proposal, n=10**4):
+    estimate = jaxis.expectation(key, f, target, n=n, proposal=proposal)
+    print(f"{name}: {estimate}\n    variance of one draw: {estimate.stderr**2 * n:.3g}")
+
+
+show("Plain Monte Carlo", None)
+show("Good proposal N(3, 1)", jaxis.Gaussian(3.0, 1.0))
+show("Bad proposal N(1, 1)", jaxis.Gaussian(1.0, 1.0))
+
+tuned = jaxis.fit(key, f, target, init=jaxis.Gaussian(1.0, 1.0))
+show(f"Fitted from the bad one, N({tuned.fitted.mean:.3f}, {tuned.fitted.scale:.3f})", tuned.proposal)
+
+start = time.perf_counter()
+show("A billion draws from N(3, 1)", jaxis.Gaussian(3.0, 1.0), n=10**9)
+seconds = time.perf_counter() - start
+print(f"    {seconds:.1f} s with compiling, {1e3 / seconds:.0f} million draws a second")

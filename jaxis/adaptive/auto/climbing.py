@@ -1,0 +1,73 @@
+"""Quasi-Newton ascent from many starts at once."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxis.adaptive.auto.landscape import Landscape, Points, choose, half_square
+from jaxis.adaptive.objectives import finite_or_absent
+
+_WALL = 30.0
+
+
+class Climb(NamedTuple):
+    z: Points
+    height: Float[Array, " n"]
+    slope: Points
+    covariance: Float[Array, "n d d"]
+    """BFGS's estimate of the inverse curvature."""
+    radius: Float[Array, " n"]
+    boost: Float[Array, " n"]
+    fresh: Array
+
+
+def climb(landscape: Landscape, starts: Points, heights: Array, steps: int, has_gradient: Array) -> Climb:
+    """BFGS with a trust radius in place of a line search, so that each step is one gradient."""
+    n, d = starts.shape
+    eye, ones = jnp.eye(d, dtype=starts.dtype), jnp.ones(n, starts.dtype)
+
+    def step(state: Climb, _: None) -> tuple[Climb, None]:
+        move = state.boost[:, None] * jnp.sum(state.covariance * state.slope[:, None], axis=-1)
+        length = jnp.linalg.norm(move, axis=1)
+        move *= jnp.minimum(state.radius / length, 1)[:, None]
+        move, length = jnp.nan_to_num(move), jnp.minimum(length, state.radius)
+        z = state.z + move
+        level, slope = landscape.slopes(z, has_gradient)
+        height, slope = level - half_square(z), slope - z
+        finite = jnp.isfinite(height) & jnp.all(jnp.isfinite(slope), axis=1)
+
+        change = state.slope - slope
+        bend = jnp.sum(move * change, axis=1)
+        curved = finite & (bend > 1e-6 * length * jnp.linalg.norm(change, axis=1)) & (length > 0)
+        guess = (bend / jnp.sum(change**2, axis=1))[:, None, None] * eye
+        covariance = choose(state.fresh, guess, state.covariance)
+        pulled = jnp.sum(covariance * change[:, None], axis=-1) / bend[:, None]
+        gain = (1 + jnp.sum(pulled * change, axis=1)) / bend
+        half = move[:, :, None] * (0.5 * gain[:, None] * move - pulled)[:, None]
+        covariance += half + half.mT
+        curved &= jnp.all(jnp.isfinite(covariance), axis=(1, 2))
+
+        # The first step stays where it is, to read the slope there.
+        accepted = finite & ((height > state.height) | (length == 0))
+        stretch = jnp.where(accepted & (length > 0) & (length < state.radius), 2, 1).astype(z.dtype)
+        # On an exponential wall each secant step only halves the slope, so such steps grow.
+        short = accepted & (jnp.sum(slope * move, axis=1) > 0.02 * jnp.sum(state.slope * move, axis=1))
+        # What was learnt of the curvature far down such a wall is useless higher up.
+        stale = accepted & (jnp.linalg.norm(slope, axis=1) < 1e-3 * jnp.linalg.norm(state.slope, axis=1))
+        wall = height - state.height > _WALL
+        return Climb(
+            z=choose(accepted, z, state.z),
+            height=jnp.where(accepted, height, state.height),
+            slope=choose(accepted, slope, state.slope),
+            covariance=choose(curved, covariance, stretch[:, None, None] * state.covariance),
+            radius=jnp.where(accepted, jnp.maximum(state.radius, 2 * length), 0.4 * length),
+            boost=jnp.where(short & wall, 2 * state.boost, 1),
+            fresh=state.fresh & ~curved | wall & (short | stale),
+        ), None
+
+    first = Climb(
+        starts, finite_or_absent(heights), 0 * starts, jnp.tile(eye, (n, 1, 1)), ones / 2, ones, ones > 0
+    )
+    return jax.lax.scan(step, first, length=steps + 1)[0]
