@@ -1,6 +1,7 @@
 """Monotone maps that give each coordinate of a Gaussian any other one-dimensional shape."""
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy import special
@@ -10,7 +11,7 @@ CELLS = 256
 MIDDLES = np.linspace(-1, 1, 2 * CELLS + 1)[1::2]
 """The middle of each cell, as a fraction of the reach."""
 # The outermost cells are this steep, so that every normal has a place within the table.
-_WALL = 30.0
+WALL = 30.0
 _LEAST_STEP = 1e-3
 
 
@@ -35,16 +36,19 @@ class Warp(eqx.Module):
         steps = jnp.maximum(jnp.diff(inner, axis=-1), _LEAST_STEP)
         sides = [(0, 0)] * (steps.ndim - 1)
         normals = jnp.cumsum(
-            jnp.pad(jnp.pad(steps, [*sides, (1, 1)], constant_values=_WALL), [*sides, (1, 0)]), axis=-1
+            jnp.pad(jnp.pad(steps, [*sides, (1, 1)], constant_values=WALL), [*sides, (1, 0)]), axis=-1
         )
         return Warp(
             width, reach, normals + (inner[..., CELLS // 2 - 1] - normals[..., CELLS // 2])[..., None]
         )
 
     def from_normal(self, y: Float[Array, " d"]) -> Float[Array, " d"]:
-        cell = jnp.zeros(y.shape, jnp.int32)
-        for bit in reversed(range(CELLS.bit_length() - 1)):
-            cell = jnp.where(self._knot(cell + 2**bit) < y, cell + 2**bit, cell)
+        def halve(step: Array, cell: Array) -> Array:
+            trial = cell + (CELLS // 2 >> step)
+            return jnp.where(self._knot(trial) < y, trial, cell)
+
+        steps = jnp.int32(CELLS.bit_length() - 1)
+        cell = jax.lax.fori_loop(jnp.int32(0), steps, halve, jnp.zeros_like(y, jnp.int32))
         position = cell + (y - self._knot(cell)) / (self._knot(cell + 1) - self._knot(cell))
         return self.width * jnp.sinh(self.reach * (position * (2 / CELLS) - 1))
 

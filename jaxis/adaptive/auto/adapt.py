@@ -9,19 +9,19 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from jaxis.adaptive.auto import tilts
-from jaxis.adaptive.auto.budget import Budget, share
+from jaxis.adaptive.auto.budget import CANDIDATES, Budget, share
 from jaxis.adaptive.auto.design_points import find_design_points
 from jaxis.adaptive.auto.landscape import Landscape, half_square
 from jaxis.adaptive.auto.modes import pick_starts
 from jaxis.adaptive.auto.peaks import find_peaks
 from jaxis.adaptive.auto.rounds import adapt_mixture
-from jaxis.adaptive.auto.surveys import Survey, best_candidate, by_importance, survey
+from jaxis.adaptive.auto.surveys import Survey, best_candidate, by_importance, surveyor
 from jaxis.distributions.tilt import Tilt
 from jaxis.engine.devices import ONE_DEVICE, Devices
 from jaxis.engine.execution import Execution
 from jaxis.engine.problem import Problem
 from jaxis.engine.run import run
-from jaxis.points.counter import Seed, random_words, seed_from_key, substream
+from jaxis.points.counter import Seed, seed_from_key, substream
 from jaxis.weights.estimate import Estimate
 from jaxis.weights.verdict import Fault, flag
 
@@ -58,16 +58,18 @@ def search(
 
 
 def _search(landscape: Landscape, seed: Seed, budget: Budget) -> tuple[Tilt, Int[Array, ""]]:
-    def seeds(purpose: str, count: int) -> Array:
-        return jnp.stack(random_words(substream(seed, purpose), 0, 0, count), axis=-1)
+    survey = surveyor(landscape, seed, max(budget.pilot, budget.batch), CANDIDATES + budget.rounds)
 
-    def surveys(batch: Tilt, purpose: str) -> Survey:
-        pairs = batch, seeds(purpose, len(batch.weights))
-        return jax.lax.map(lambda pair: survey(landscape, pair[0], pair[1], budget.pilot), pairs)
+    def surveys(batch: Tilt, first: int) -> Survey:
+        pairs = batch, first + jnp.arange(len(batch.weights))
+        return jax.lax.map(lambda pair: survey(pair[0], pair[1], budget.pilot), pairs)
+
+    def one_round(tilt: Tilt, index: Array) -> Survey:
+        return survey(tilt, CANDIDATES + index, budget.batch)
 
     plain = tilts.spheres(landscape, budget.components, (1.0,))
     wide = tilts.spheres(landscape, budget.components, _EXPLORING_SCALES)
-    explored = surveys(tilts.stack(plain, wide), "explore")
+    explored = surveys(tilts.stack(plain, wide), 0)
     z, levels = explored.z.reshape(-1, budget.dimension), explored.level.ravel()
     starts = pick_starts(landscape, z, levels, budget.starts)
     find = find_design_points if landscape.event else find_peaks
@@ -77,7 +79,7 @@ def _search(landscape: Landscape, seed: Seed, budget: Budget) -> tuple[Tilt, Int
     # The last slot holds the standard normal, which learns whatever has no mode to speak of.
     last = jnp.arange(budget.components) == budget.components - 1
     start = tilts.reweighted(found, found.weights + _PLAIN_SHARE * last)
-    refined, enriched = adapt_mixture(landscape, start, seeds("rounds", budget.rounds), budget.batch)
+    refined, enriched = adapt_mixture(landscape, start, one_round, budget.rounds)
     laplace = tilts.on_grid(tilts.reweighted(found, found.weights + last * jnp.all(found.weights == 0)), 0)
     adapted = [
         tilts.unwarped(laplace),
@@ -89,9 +91,7 @@ def _search(landscape: Landscape, seed: Seed, budget: Budget) -> tuple[Tilt, Int
     if modes.warps is not None:
         adapted.append(tilts.with_warps(laplace, modes.warps, found.weights > 0))
 
-    pilots = jax.tree.map(
-        lambda *parts: jnp.concatenate(parts), explored, surveys(tilts.stack(*adapted), "pilots")
-    )
+    pilots = jax.tree.map(lambda *parts: jnp.concatenate(parts), explored, surveys(tilts.stack(*adapted), 2))
     ordered = tilts.permuted(plain, by_importance(landscape, jax.tree.map(lambda x: x[0], explored)))
     candidates = tilts.stack(tilts.unwarped(ordered), tilts.unwarped(wide), *adapted)
     best, log_total = best_candidate(landscape, candidates, pilots, budget.final)

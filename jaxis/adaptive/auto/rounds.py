@@ -1,6 +1,7 @@
 """Improve a mixture on its own draws, by natural-gradient steps on the variance."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +10,10 @@ from jax.scipy import linalg
 from jaxtyping import Array, Float
 
 from jaxis.adaptive.auto.landscape import Landscape, Points, choose, half_square
-from jaxis.adaptive.auto.surveys import Survey, survey
+from jaxis.adaptive.auto.surveys import Survey
 from jaxis.adaptive.auto.tilts import heavy_tailed, reweighted
 from jaxis.adaptive.objectives import normalized, score_coefficients, steepest_power
 from jaxis.distributions.tilt import Tilt
-from jaxis.points.counter import Seed
 from jaxis.weights.terms import ratio
 
 _EXPLORING_SHARE = 0.5
@@ -24,16 +24,17 @@ _ELITE = 0.15
 _LEAST_WEIGHT, _SPARE_WEIGHT, _NEW_WEIGHT = 1e-6, 3e-4, 0.03
 
 
-def adapt_mixture(landscape: Landscape, start: Tilt, seeds: Array, batch: int) -> tuple[Tilt, Tilt]:
+def adapt_mixture(
+    landscape: Landscape, start: Tilt, survey: Callable[[Tilt, Array], Survey], rounds: int
+) -> tuple[Tilt, Tilt]:
     """The mixture after a third of the rounds, and at the end, when its spare components are in use too."""
-    rounds = len(seeds)
     first, last = rounds // 3, max(rounds - 3, rounds // 3)
     most = -(-len(start.weights) // (last - first + 1))
 
     def one_round(state: tuple[Tilt, Tilt], index: Array) -> tuple[tuple[Tilt, Tilt], None]:
         # The last steps are short, so that they average their noise.
         rate = jnp.minimum((rounds - index) / 5, 1).astype(start.means.dtype)
-        tilt, seen, log_ratio = _improve(landscape, state[1], seeds[index], batch, rate)
+        tilt, seen, log_ratio = _improve(landscape, state[1], lambda tilt: survey(tilt, index), rate)
         refined = jax.tree.map(lambda new, old: jnp.where(index == first, new, old), tilt, state[0])
         added = jnp.where((first <= index) & (index <= last), most, 0)
         return (refined, _enrich(landscape, tilt, seen, log_ratio, added)), None
@@ -42,13 +43,13 @@ def adapt_mixture(landscape: Landscape, start: Tilt, seeds: Array, batch: int) -
 
 
 def _improve(
-    landscape: Landscape, tilt: Tilt, seed: Seed, batch: int, rate: Array
+    landscape: Landscape, tilt: Tilt, survey: Callable[[Tilt], Survey], rate: Array
 ) -> tuple[Tilt, Survey, Array]:
     """The mixture after one batch of evaluations, the batch, and its log(standard normal / sampler)."""
     live = tilt.weights > 0
     # Every component gets draws to learn from, however little weight it has.
     sampler = heavy_tailed(reweighted(tilt, tilt.weights + live / jnp.sum(live)), _EXPLORING_SHARE)
-    seen = survey(landscape, sampler, seed, batch)
+    seen = survey(sampler)
     log_ratio = jax.vmap(sampler.log_ratio)(seen.z)
     order = jnp.argsort(seen.level) if landscape.event else None
     # In many dimensions a second step on the same draws would fit their noise.

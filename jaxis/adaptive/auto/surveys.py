@@ -1,5 +1,6 @@
 """Sobol' samples of a candidate proposal, and the choice among candidates that they support."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -10,8 +11,10 @@ from jaxtyping import Array, Float, Int
 from jaxis.adaptive.auto.landscape import Landscape, Points
 from jaxis.adaptive.objectives import normalized
 from jaxis.distributions.tilt import Tilt
-from jaxis.points.counter import Seed
-from jaxis.points.designs import net
+from jaxis.points.counter import Seed, random_words
+from jaxis.points.noise import Noise
+from jaxis.points.sobol import sobol_bits
+from jaxis.points.transforms import normal_from_tail, tail_from_bits
 from jaxis.weights.terms import ratio
 
 _BLOCKS = 16
@@ -25,13 +28,23 @@ class Survey(NamedTuple):
     sign: Float[Array, " n"]
 
 
-def survey(landscape: Landscape, tilt: Tilt, seed: Seed, count: int) -> Survey:
-    """Point i is in block i % 16, and each block is a balanced sample by itself."""
-    blocks = min(_BLOCKS, count // 4)
-    z = jax.vmap(tilt.move)(
-        net(count, seed, 0, count, blocks, landscape.point.shape[0], landscape.point.dtype)
-    )
-    return Survey(z, *landscape.read(z))
+def surveyor(
+    landscape: Landscape, seed: Seed, size: int, surveys: int
+) -> Callable[[Tilt, Array, int], Survey]:
+    """A function of a tilt, the survey's number and a count of points up to `size`.
+
+    All surveys use one scrambled sequence, each under its own digital shift, which compiles far faster.
+    """
+    (d,), dtype = landscape.point.shape, landscape.point.dtype
+    bits = sobol_bits(seed, 0, size, d)
+    shifts = random_words(seed, 0, 0, surveys * d)[0].reshape(surveys, d)
+
+    def survey(tilt: Tilt, number: Array, count: int) -> Survey:
+        tail = tail_from_bits(bits[:count] ^ shifts[number], None, dtype)
+        z = jax.vmap(tilt.move)(Noise(normal_from_tail(tail), tail))
+        return Survey(z, *landscape.read(z))
+
+    return survey
 
 
 def best_candidate(
@@ -53,11 +66,8 @@ def best_candidate(
     own = terms.reshape(count, count, size)[jnp.arange(count), jnp.arange(count)]
     signed, blocks = own * surveys.sign, min(_BLOCKS, size // 4)
     independent = jnp.var(jnp.nan_to_num(signed), axis=1)
-    balanced = (
-        jnp.var(jnp.mean(jnp.nan_to_num(signed).reshape(count, -1, blocks), axis=1), axis=1, ddof=1)
-        * size
-        / blocks
-    )
+    block_means = jnp.mean(jnp.nan_to_num(signed).reshape(count, blocks, -1), axis=2)
+    balanced = jnp.var(block_means, axis=1, ddof=1) * size / blocks
     # What Sobol' points gain in a small block, they gain about twice over in the long run.
     # Each further component breaks up that balance, which a small pilot cannot show.
     left = jnp.minimum(ratio(balanced, independent), 1)

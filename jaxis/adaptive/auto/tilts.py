@@ -11,7 +11,7 @@ from scipy import special
 
 from jaxis.adaptive.auto.landscape import Landscape, choose
 from jaxis.distributions.tilt import Tilt
-from jaxis.distributions.warp import CELLS, Warp
+from jaxis.distributions.warp import CELLS, WALL, Warp
 
 T = TypeVar("T")
 
@@ -66,8 +66,9 @@ def heavy_tailed(tilt: Tilt, share: float) -> Tilt:
     edges = _TAIL_WIDTH * np.sinh(reach * np.linspace(-1, 0, CELLS // 2 + 1))
     flare = share * (2 * tilt.means.shape[1]) ** 0.5 * 1.5
     wide = min(1.5 * share / tilt.means.shape[1], 0.1)
-    half = np.diff((1 - wide) * special.ndtr(edges) + wide * special.stdtr(3, edges / _TAIL_WIDTH))
-    one = Warp.from_masses(*(jnp.asarray(x, dtype) for x in (_TAIL_WIDTH, reach, np.r_[half, half[::-1]])))
+    below = (1 - wide) * special.ndtr(edges) + wide * special.stdtr(3, edges / _TAIL_WIDTH)
+    half = np.r_[-WALL, special.ndtri(below[1:])] if share else edges
+    one = Warp(*(jnp.asarray(x, dtype) for x in (_TAIL_WIDTH, reach, np.r_[half, -half[-2::-1]])))
     warps = jax.tree.map(lambda x: jnp.broadcast_to(x, tilt.means.shape + x.shape), one)
     return dataclasses.replace(tilt, warps=warps, warped=jnp.asarray(True), flare=jnp.asarray(flare, dtype))
 
