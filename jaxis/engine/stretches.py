@@ -35,7 +35,7 @@ def run_in_stretches(
     """The job's estimate, with a bar, Ctrl-C and a checkpoint. `posed` has the proposal that is reported."""
     plan, searched = job.plan, spent > 0
     state = jax.device_get(_begin(job))
-    saved = Saved(state, state.moments, None, job.problem.tilt if searched else None, np.int32(faults))
+    saved = Saved(state, state.moments, None, job.problem.tilt if searched else None, np.int32(int(faults)))
     checkpoint = Checkpoint(execution.checkpoint, job, searched) if execution.checkpoint else None
     if checkpoint is not None:
         saved = checkpoint.resume(saved)
