@@ -14,6 +14,7 @@ from jaxis.distributions.elliptical import Gaussian
 from jaxis.distributions.product import Product
 from jaxis.estimators.reweight import as_arrays
 from jaxis.inputs import require
+from jaxis.sequential.derivatives import fixed_edges
 
 
 def as_observation(observation: Any, name: str = "observation") -> PyTree[Array]:
@@ -69,7 +70,7 @@ def _unless_missing(distribution: Distribution, y: Point) -> Scalar:
 def _marginal(distribution: Distribution, y: Point) -> Scalar:
     if not isinstance(distribution, Gaussian) or y.size == 1:
         gaps = jnp.any(jnp.stack([jnp.any(jnp.isnan(leaf)) for leaf in jax.tree.leaves(y)]))
-        return distribution.log_density(y) + jnp.where(gaps, jnp.nan, 0)
+        return distribution.log_density(y) + jnp.where(gaps, jnp.nan, 0) + fixed_edges(distribution)
     # A missing entry becomes an independent standard normal at its mode, whose density is then taken out.
     seen = ~jnp.isnan(y)
     mean = jnp.where(seen, distribution.mean, 0)
