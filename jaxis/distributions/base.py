@@ -122,8 +122,8 @@ class Distribution(eqx.Module):
     def log_prob(self, x: Point) -> Float[Array, "..."]:
         """The log density of one point, or of each point along leading axes.
 
-        >>> jaxis.Uniform(0, 1).log_prob([0.5, 2.0]).tolist()
-        [0.0, -inf]
+        >>> jnp.exp(jaxis.Uniform(0, 2).log_prob([0.5, 3.0])).tolist()
+        [0.5, 0.0]
         """
         return _log_prob(self, jax.tree.map(lambda _, leaf: jnp.asarray(leaf), self.point, x))
 

@@ -23,7 +23,8 @@ def evidence(
 
     Without a prior, it is the integral over the proposal's support, or the sum if the proposal is discrete.
 
-    >>> round(float(evidence(key, lambda x: -1000 - x**2 / 2, jaxis.Gaussian(0.0), n=10**5).log_value), 1)
+    >>> prior = jaxis.Gaussian(0.0)
+    >>> round(float(evidence(key, lambda x: -1000 - x**2 / 2, prior, n=10**5, proposal=prior).log_value), 1)
     -1000.3
     """
     require(

@@ -25,8 +25,9 @@ def expectation(
     be unnormalised. Set `self_normalize` if a distribution's `log_prob` is unnormalised.
 
     >>> p, q = jaxis.Gaussian(3.5, 1.0), jaxis.Gaussian(3.0, 1.0)
-    >>> round(float(expectation(key, jax.nn.sigmoid, p, n=10**6, proposal=q).value), 2)
-    0.96
+    >>> estimate = expectation(key, jax.nn.sigmoid, p, n=10**6, proposal=q)
+    >>> bool(abs(estimate.value - 0.9554586) < 4 * estimate.stderr)
+    True
     """
     if f is None or target is None:
         raise TypeError("expectation needs a function f and a target, but one of them is None.")

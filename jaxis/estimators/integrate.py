@@ -25,7 +25,7 @@ def integrate(
 
     Without bounds, it is the integral over the proposal's support, or the sum if the proposal is discrete.
 
-    >>> disc = integrate(key, lambda x: jnp.sum(x**2) < 1, [(-1, 1), (-1, 1)], n=10**6)
+    >>> disc = integrate(key, lambda x: jnp.sum(x**2) < 1, [(-1, 1), (-1, 1)], n=10**6, proposal=None)
     >>> round(float(disc.value), 1)
     3.1
     """

@@ -58,15 +58,21 @@ def find_peaks(
     start = few.z, few.height, jnp.maximum(values, _WIDEST**-2), axes
     z, summit, values, axes = jax.lax.scan(newton, start, length=NEWTON_ROUNDS)[0]
 
-    def probe(scales: Array, _: None) -> tuple[Array, None]:
+    def probe(state: tuple[Array, Array, Array], _: None) -> tuple[tuple[Array, Array, Array], None]:
         """Curvature misleads at a cusp, a plateau or an edge. The fall on the gentler side does not."""
+        scales, last_scales, last_fall = state
         offsets = _PROBE_DEVIATIONS * (axes * scales[:, None]).mT
         fall = summit[:, None] - jnp.max(height(z[:, None] + jnp.stack([offsets, -offsets])), axis=0)
-        change = jnp.clip(_PROBE_DEVIATIONS * jnp.maximum(2 * fall, 1e-6) ** -0.5, 0.3, 10)
-        return jnp.minimum(scales * jnp.where(jnp.isnan(change), 1, change), _WIDEST), None
+        fall = jnp.maximum(fall, 1e-6)
+        # The fall grows as a power of the distance: 2 at a smooth summit, 1 at a cusp.
+        power = jnp.log(fall / last_fall) / jnp.log(scales / last_scales)
+        power = jnp.clip(jnp.where(jnp.isfinite(power), power, 2), 1, 4)
+        change = jnp.clip((_PROBE_DEVIATIONS**2 / 2 / fall) ** (1 / power), 0.2, 1e3)
+        return (jnp.minimum(scales * jnp.where(jnp.isnan(change), 1, change), _WIDEST), scales, fall), None
 
-    scales = jax.lax.scan(probe, values**-0.5, length=PROBE_ROUNDS)[0]
-    warps, log_areas = trace_shapes(height, z, summit, axes * scales[:, None], values**-0.5 / scales)
+    cores = values**-0.5
+    scales = jax.lax.scan(probe, (cores, cores, cores), length=PROBE_ROUNDS)[0][0]
+    warps, log_areas = trace_shapes(height, z, summit, axes * scales[:, None], cores / scales)
     log_masses = jnp.where(used, summit + log_areas + jnp.sum(jnp.log(scales), axis=1), -jnp.inf)
     return (
         Modes(z, axes, scales, log_masses, warps),
