@@ -1,6 +1,6 @@
 """Seeded problems with closed-form answers, to judge jaxis on what it was not developed on.
 
-Seeds below 100 are for development. Reported figures use seeds from 100 on.
+Seeds up to 101 served for development. Reported figures use later ones.
 """
 
 import zlib

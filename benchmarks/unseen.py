@@ -1,6 +1,6 @@
 """The automatic proposal on generated problems and on the awkward ones, beside plain Sobol' points.
 
-uv run --extra bench python benchmarks/unseen.py [--n 1e5] [--problems 100 101] [--awkward] [--float32]
+uv run --extra bench python benchmarks/unseen.py [--n 1e5] [--problems 102 103] [--awkward] [--float32]
 """
 
 import argparse
@@ -19,7 +19,7 @@ RATIO_CAP = 1e4
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--n", type=float, default=1e5)
-parser.add_argument("--problems", type=int, nargs="+", default=[100, 101, 102], help="seeds of the generator")
+parser.add_argument("--problems", type=int, nargs="+", default=[102, 103], help="seeds of the generator")
 parser.add_argument("--families", nargs="+", default=list(FAMILIES))
 parser.add_argument("--keys", type=int, default=20)
 parser.add_argument("--awkward", action="store_true", help="run the reliability and awkward problems instead")

@@ -30,6 +30,20 @@ def test_errors_are_small_and_intervals_cover(x64, problem, limit):
     assert runs[0].n <= 1e5
 
 
+def test_a_narrow_mode_whose_slopes_are_low_is_found(key):
+    def log_likelihood(x):
+        return jnp.logaddexp(
+            -jnp.sum((x + 0.5) ** 2) / 0.18, 4 * np.log(5) - jnp.sum((x - 0.6) ** 2) / 0.0072
+        )
+
+    def mass(center, scale):
+        return (2 * np.pi * scale**2) ** 2 * stats.norm.pdf(center, 0, np.hypot(1, scale)) ** 4
+
+    estimate = jaxis.evidence(key, log_likelihood, Gaussian(np.zeros(4)), n=1e5)
+    assert_near(estimate, mass(-0.5, 0.3) + 5**4 * mass(0.6, 0.06))
+    assert estimate.log_stderr < 1e-3
+
+
 def test_it_runs_under_jit_and_vmap_and_covers_in_float32_on_a_small_budget():
     def run(key, y):
         return jaxis.evidence(key, lambda x: -50 * jnp.sum((x - y) ** 2), Gaussian(np.zeros(2)), n=3000)

@@ -12,7 +12,6 @@ from jaxis.adaptive.auto import tilts
 from jaxis.adaptive.auto.budget import CANDIDATES, Budget, share
 from jaxis.adaptive.auto.design_points import find_design_points
 from jaxis.adaptive.auto.landscape import Landscape, half_square
-from jaxis.adaptive.auto.modes import pick_starts
 from jaxis.adaptive.auto.peaks import find_peaks
 from jaxis.adaptive.auto.rounds import adapt_mixture
 from jaxis.adaptive.auto.surveys import Survey, best_candidate, by_importance, surveyor
@@ -71,9 +70,8 @@ def _search(landscape: Landscape, seed: Seed, budget: Budget) -> tuple[Tilt, Int
     wide = tilts.spheres(landscape, budget.components, _EXPLORING_SCALES)
     explored = surveys(tilts.stack(plain, wide), 0)
     z, levels = explored.z.reshape(-1, budget.dimension), explored.level.ravel()
-    starts = pick_starts(landscape, z, levels, budget.starts)
     find = find_design_points if landscape.event else find_peaks
-    modes, ends, heights = find(landscape, z[starts], levels[starts], budget)
+    modes, ends, heights = find(landscape, z, levels, budget)
     found = tilts.filled(modes.as_tilt(), plain)
 
     # The last slot holds the standard normal, which learns whatever has no mode to speak of.

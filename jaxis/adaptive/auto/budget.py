@@ -26,18 +26,16 @@ class Budget:
     components: int
     rounds: int
     batch: int
+    waves: int = 1
+    """Searches for modes. `starts` and `modes` are for each."""
 
     @property
     def search(self) -> int:
         """The evaluations that the search makes."""
         per_mode = _per_mode(self.dimension, self.starts, self.event)
         climbing = (self.climbs + 2) * self.starts * GRADIENT_COST
-        return (
-            (CANDIDATES - self.event) * self.pilot
-            + climbing
-            + self.modes * per_mode
-            + self.rounds * self.batch
-        )
+        finding = self.waves * (climbing + self.modes * per_mode)
+        return (CANDIDATES - self.event) * self.pilot + finding + self.rounds * self.batch
 
 
 def share(n: int, dimension: int, event: bool) -> Budget | None:
@@ -53,6 +51,8 @@ def share(n: int, dimension: int, event: bool) -> Budget | None:
     climbs = max(left // (5 * GRADIENT_COST * starts) - 2, 8)
     modes = max(min(left // (4 * _per_mode(dimension, starts, event)), _MOST_MODES, starts), 1)
     budget = Budget(dimension, event, final, pilot, starts, climbs, modes, modes + 1, 0, 0)
+    if not event and modes >= 4 and GRADIENT_COST * (starts // 2) > dimension:
+        budget = dataclasses.replace(budget, starts=starts // 2, modes=modes // 2, waves=2)
     left -= budget.search
     batch = _power_of_two(left // 6)
     if pilot < 16 or batch < 16:

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from jaxis.adaptive.auto.budget import Budget
 from jaxis.adaptive.auto.landscape import Landscape, Points, choose, half_square
-from jaxis.adaptive.auto.modes import Modes, distinct, principal_axes
+from jaxis.adaptive.auto.modes import Modes, distinct, pick_starts, principal_axes
 from jaxis.adaptive.objectives import finite_or_absent
 
 # Outside the event, the height falls as a Gaussian of this precision in the distance from it.
@@ -31,10 +31,11 @@ class Search(NamedTuple):
 
 
 def find_design_points(
-    landscape: Landscape, starts: Points, levels: Array, budget: Budget
+    landscape: Landscape, explored: Points, levels: Array, budget: Budget
 ) -> tuple[Modes, Points, Array]:
     """The modes, and the end and the height of every search."""
-    z, level, slope = _project(landscape, starts, levels, budget.climbs)
+    starts = pick_starts(landscape, explored, levels, budget.starts)
+    z, level, slope = _project(landscape, explored[starts], levels[starts], budget.climbs)
     steepness = jnp.linalg.norm(slope, axis=1)
 
     def soft_height(z: Points, level: Array, steepness: Array) -> Array:

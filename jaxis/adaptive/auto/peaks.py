@@ -8,7 +8,7 @@ from jaxtyping import Array
 from jaxis.adaptive.auto.budget import GRADIENT_COST, NEWTON_ROUNDS, PROBE_ROUNDS, STEP_FRACTIONS, Budget
 from jaxis.adaptive.auto.climbing import climb
 from jaxis.adaptive.auto.landscape import Landscape, Points, choose, half_square
-from jaxis.adaptive.auto.modes import Modes, distinct, principal_axes
+from jaxis.adaptive.auto.modes import Modes, distinct, pick_starts, principal_axes
 from jaxis.adaptive.auto.slices import trace_shapes
 from jaxis.adaptive.objectives import finite_or_absent
 
@@ -17,11 +17,30 @@ _PROBE_DEVIATIONS = 5.0
 _WIDEST = 3.0
 
 
-def find_peaks(
+def find_peaks(landscape: Landscape, z: Points, levels: Array, budget: Budget) -> tuple[Modes, Points, Array]:
+    """The modes that the explored points lead to, and the end and the height of every climb.
+
+    A narrow mode's slopes are steep, so the few points on them are not high. They are higher than the known
+    modes explain, though, and that is where a second wave starts.
+    """
+    heights = finite_or_absent(levels - half_square(z))
+
+    def wave(starts: Array, _: None) -> tuple[Array, tuple[Modes, Points, Array]]:
+        modes, ends, end_heights = _one_wave(landscape, z[starts], levels[starts], budget)
+        falls = half_square((z - modes.centers[:, None]) @ modes.axes / modes.scales[:, None])
+        summits = jnp.where(modes.log_masses > -jnp.inf, end_heights[-budget.modes :], -jnp.inf)
+        surprise = jnp.clip(
+            finite_or_absent(heights - jnp.max(summits[:, None] - falls, axis=0)), -1e37, 1e37
+        )
+        return jax.lax.top_k(surprise.astype(jnp.float32), budget.starts)[1], (modes, ends, end_heights)
+
+    found = jax.lax.scan(wave, pick_starts(landscape, z, levels, budget.starts), length=budget.waves)[1]
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), found)
+
+
+def _one_wave(
     landscape: Landscape, starts: Points, levels: Array, budget: Budget
 ) -> tuple[Modes, Points, Array]:
-    """The modes, and the end and the height of every climb."""
-
     def height(z: Points, _: Array | None = None) -> Array:
         flat = z.reshape(-1, z.shape[-1])
         return finite_or_absent(landscape.read(flat).level - half_square(flat)).reshape(z.shape[:-1])
