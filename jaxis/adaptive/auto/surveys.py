@@ -72,6 +72,8 @@ def best_candidate(
     # Each further component breaks up that balance, which a small pilot cannot show.
     left = jnp.minimum(ratio(balanced, independent), 1)
     variance = independent * left**2 * jnp.sum(candidates.weights > 0, axis=1) ** (0.7 * (1 - left))
+    # Plain sampling gains faster still, since no weight grows toward the edges of the unit cube.
+    variance = variance.at[0].multiply(left[0] ** 0.5)
 
     unreached = jnp.where(terms > 2 * jnp.max(own, axis=1, keepdims=True), masses, 0)
     never_drawn = jnp.sum(jnp.where(terms > final, unreached, 0), axis=1)
@@ -87,5 +89,5 @@ def by_importance(landscape: Landscape, plain: Survey) -> Int[Array, " d"]:
     values -= jnp.mean(values)
     waves = jnp.cos(jnp.pi * jnp.arange(1, 4)[:, None, None] * special.ndtr(plain.z))
     effects = 2 * jnp.sum((values @ waves.astype(values.dtype)) ** 2, axis=0)
-    # Coordinates whose effect is lost in the noise keep the user's order.
-    return jnp.argsort(-jnp.where(effects > 6 * jnp.sum(values**2), effects, 0), stable=True)
+    # Coordinates whose effect is lost even in Sobol' points' noise keep the user's order.
+    return jnp.argsort(-jnp.where(effects > 0.1 * jnp.sum(values**2), effects, 0), stable=True)
