@@ -71,7 +71,7 @@ def _search(landscape: Landscape, seed: Seed, budget: Budget) -> tuple[Tilt, Int
     explored = surveys(tilts.stack(plain, wide), 0)
     z, levels = explored.z.reshape(-1, budget.dimension), explored.level.ravel()
     find = find_design_points if landscape.event else find_peaks
-    modes, ends, heights = find(landscape, z, levels, budget)
+    modes, ends = find(landscape, z, levels, budget)
     found = tilts.filled(modes.as_tilt(), plain)
 
     # The last slot holds the standard normal, which learns whatever has no mode to speak of.
@@ -95,10 +95,9 @@ def _search(landscape: Landscape, seed: Seed, budget: Budget) -> tuple[Tilt, Int
     best, log_total = best_candidate(landscape, candidates, pilots, budget.final)
     tilt = jax.tree.map(lambda x: x[best], candidates)
 
-    # A summit that no component covers, and that is not far below the highest, is a mode left out.
-    log_terms = heights + half_square(ends) + jax.vmap(tilt.log_ratio)(ends) - log_total
-    left_out = jnp.any((log_terms > np.log(budget.final)) & (heights > jnp.max(heights) - 5)) & jnp.isfinite(
-        log_total
-    )
+    # An end that the proposal does not cover is a mode left out, unless it is known to be far below the highest.
+    log_terms = ends.heights + half_square(ends.z) + jax.vmap(tilt.log_ratio)(ends.z) - log_total
+    matters = ends.stray | (ends.heights > jnp.max(ends.heights) - 5)
+    left_out = jnp.any(matters & (log_terms > np.log(budget.final))) & jnp.isfinite(log_total)
     saw_nan = jnp.any(jnp.isnan(explored.level[0]))
     return tilt, flag(Fault.NOT_FINITE, saw_nan) | flag(Fault.MODE_LEFT_OUT, left_out)

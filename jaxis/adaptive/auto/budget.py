@@ -9,7 +9,7 @@ GRADIENT_COST = 3
 
 # Past this, a longer search gains little, and its memory would grow.
 _LONGEST_SEARCH = 2**18
-_MOST_MODES = 12
+_FEW_MODES, _MOST_MODES = 6, 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +49,10 @@ def share(n: int, dimension: int, event: bool) -> Budget | None:
     # A gradient by differences must fit in the cost of one step of all the starts.
     starts = max(min(int(0.35 * left**0.5), 256), dimension // GRADIENT_COST + 1, 4)
     climbs = max(left // (5 * GRADIENT_COST * starts) - 2, 8)
-    modes = max(min(left // (4 * _per_mode(dimension, starts, event)), _MOST_MODES, starts), 1)
+    per_mode = _per_mode(dimension, starts, event)
+    # A lost mode costs more than a rough fit, so a small budget goes to the first few modes before the rounds.
+    few = min((left // 2 - 200) // per_mode, _FEW_MODES) if dimension <= 16 else 1
+    modes = max(min(max(left // (4 * per_mode), few), _MOST_MODES, starts), 1)
     budget = Budget(dimension, event, final, pilot, starts, climbs, modes, modes + 1, 0, 0)
     if not event and modes >= 4 and GRADIENT_COST * (starts // 2) > dimension:
         budget = dataclasses.replace(budget, starts=starts // 2, modes=modes // 2, waves=2)

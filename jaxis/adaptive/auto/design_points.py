@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from jaxis.adaptive.auto.budget import Budget
 from jaxis.adaptive.auto.landscape import Landscape, Points, choose, half_square
-from jaxis.adaptive.auto.modes import Modes, distinct, pick_starts, principal_axes
+from jaxis.adaptive.auto.modes import Ends, Modes, distinct, pick_starts, principal_axes
 from jaxis.adaptive.objectives import finite_or_absent
 
 # Outside the event, the height falls as a Gaussian of this precision in the distance from it.
@@ -32,8 +32,8 @@ class Search(NamedTuple):
 
 def find_design_points(
     landscape: Landscape, explored: Points, levels: Array, budget: Budget
-) -> tuple[Modes, Points, Array]:
-    """The modes, and the end and the height of every search."""
+) -> tuple[Modes, Ends]:
+    """The modes, and where every search ended."""
     starts = pick_starts(landscape, explored, levels, budget.starts)
     z, level, slope = _project(landscape, explored[starts], levels[starts], budget.climbs)
     steepness = jnp.linalg.norm(slope, axis=1)
@@ -43,7 +43,7 @@ def find_design_points(
         return finite_or_absent(-half_square(z) - _STIFFNESS / 2 * distance**2)
 
     heights = soft_height(z, level, steepness)
-    top, used = distinct(
+    top, used, _ = distinct(
         z, heights, lambda y, top: soft_height(y, landscape.read(y).level, steepness[top]), budget.modes
     )
     centers, d = z[top], z.shape[1]
@@ -72,7 +72,8 @@ def find_design_points(
     log_masses += heights[top] + beta**2 / 2
     # An event that holds the origin is best sampled from there.
     modes = Modes(choose(beta > 0, centers, 0 * centers), axes, scales, jnp.where(used, log_masses, -jnp.inf))
-    return modes, z, heights
+    # These searches run to their end, so their heights say whether they matter.
+    return modes, Ends(z, heights, jnp.zeros(len(z), bool))
 
 
 def _project(landscape: Landscape, starts: Points, levels: Array, steps: int) -> tuple[Points, Array, Points]:

@@ -41,6 +41,15 @@ class Modes(NamedTuple):
         return Tilt(weights, self.centers, self.axes * self.scales[:, None], inverses, log_volumes)
 
 
+class Ends(NamedTuple):
+    """Where the searches stopped."""
+
+    z: Points
+    heights: Float[Array, " n"]
+    stray: Bool[Array, " n"]
+    """On the way to a summit, of unknown height, for which there was no slot."""
+
+
 def pick_starts(landscape: Landscape, z: Points, level: Array, count: int) -> Int[Array, " count"]:
     """Points to climb from: in turn the best, the farthest from any better one, and any that has a level."""
     # For an event, failures come first, the likeliest in front, then the points nearest to failing.
@@ -59,8 +68,8 @@ def pick_starts(landscape: Landscape, z: Points, level: Array, count: int) -> In
 
 def distinct(
     z: Points, heights: Float[Array, " n"], height_at: Callable[[Points, Array], Array], count: int
-) -> tuple[Int[Array, " count"], Bool[Array, " count"]]:
-    """The highest points that valleys keep apart, and which of these slots are in use.
+) -> tuple[Int[Array, " count"], Bool[Array, " count"], Bool[Array, " n"]]:
+    """The highest points that valleys keep apart, which of these slots are in use, and the points left over.
 
     The test needs no scale, and works on climbs that have not converged. `height_at` also gets the higher point.
     """
@@ -73,7 +82,8 @@ def distinct(
         joined = jnp.all(between >= heights - depth, axis=0)
         return (left & ~joined).at[top].set(False), (top, left[top])
 
-    return jax.lax.scan(pick, jnp.isfinite(heights), length=count)[1]
+    left, (tops, used) = jax.lax.scan(pick, jnp.isfinite(heights), length=count)
+    return tops, used, left
 
 
 def principal_axes(precision: Float[Array, "d d"]) -> tuple[Float[Array, " d"], Float[Array, "d d"]]:

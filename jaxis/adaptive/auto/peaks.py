@@ -8,7 +8,7 @@ from jaxtyping import Array
 from jaxis.adaptive.auto.budget import GRADIENT_COST, NEWTON_ROUNDS, PROBE_ROUNDS, STEP_FRACTIONS, Budget
 from jaxis.adaptive.auto.climbing import climb
 from jaxis.adaptive.auto.landscape import Landscape, Points, choose, half_square
-from jaxis.adaptive.auto.modes import Modes, distinct, pick_starts, principal_axes
+from jaxis.adaptive.auto.modes import Ends, Modes, distinct, pick_starts, principal_axes
 from jaxis.adaptive.auto.slices import trace_shapes
 from jaxis.adaptive.objectives import finite_or_absent
 
@@ -17,37 +17,35 @@ _PROBE_DEVIATIONS = 5.0
 _WIDEST = 3.0
 
 
-def find_peaks(landscape: Landscape, z: Points, levels: Array, budget: Budget) -> tuple[Modes, Points, Array]:
-    """The modes that the explored points lead to, and the end and the height of every climb.
+def find_peaks(landscape: Landscape, z: Points, levels: Array, budget: Budget) -> tuple[Modes, Ends]:
+    """The modes that the explored points lead to, and where every climb ended.
 
     A narrow mode's slopes are steep, so the few points on them are not high. They are higher than the known
     modes explain, though, and that is where a second wave starts.
     """
     heights = finite_or_absent(levels - half_square(z))
 
-    def wave(starts: Array, _: None) -> tuple[Array, tuple[Modes, Points, Array]]:
-        modes, ends, end_heights = _one_wave(landscape, z[starts], levels[starts], budget)
+    def wave(starts: Array, _: None) -> tuple[Array, tuple[Modes, Ends]]:
+        modes, ends = _one_wave(landscape, z[starts], levels[starts], budget)
         falls = half_square((z - modes.centers[:, None]) @ modes.axes / modes.scales[:, None])
-        summits = jnp.where(modes.log_masses > -jnp.inf, end_heights[-budget.modes :], -jnp.inf)
+        summits = jnp.where(modes.log_masses > -jnp.inf, ends.heights[-budget.modes :], -jnp.inf)
         surprise = jnp.clip(
             finite_or_absent(heights - jnp.max(summits[:, None] - falls, axis=0)), -1e37, 1e37
         )
-        return jax.lax.top_k(surprise.astype(jnp.float32), budget.starts)[1], (modes, ends, end_heights)
+        return jax.lax.top_k(surprise.astype(jnp.float32), budget.starts)[1], (modes, ends)
 
     found = jax.lax.scan(wave, pick_starts(landscape, z, levels, budget.starts), length=budget.waves)[1]
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), found)
 
 
-def _one_wave(
-    landscape: Landscape, starts: Points, levels: Array, budget: Budget
-) -> tuple[Modes, Points, Array]:
+def _one_wave(landscape: Landscape, starts: Points, levels: Array, budget: Budget) -> tuple[Modes, Ends]:
     def height(z: Points, _: Array | None = None) -> Array:
         flat = z.reshape(-1, z.shape[-1])
         return finite_or_absent(landscape.read(flat).level - half_square(flat)).reshape(z.shape[:-1])
 
     has_gradient = landscape.has_gradient(starts)
     many = climb(landscape, starts, levels - half_square(starts), budget.climbs // 2, has_gradient)
-    top, used = distinct(many.z, many.height, height, budget.modes)
+    top, used, stray = distinct(many.z, many.height, height, budget.modes)
     # The other half of the effort goes to the few. Differences need enough points to share their cost.
     width = max(budget.modes, starts.shape[1] // GRADIENT_COST + 1) if landscape.black_box else budget.modes
     top, steps = jnp.resize(top, (width,)), (budget.climbs - budget.climbs // 2) * budget.starts // width - 1
@@ -93,8 +91,5 @@ def _one_wave(
     scales = jax.lax.scan(probe, (cores, cores, cores), length=PROBE_ROUNDS)[0][0]
     warps, log_areas = trace_shapes(height, z, summit, axes * scales[:, None], cores / scales)
     log_masses = jnp.where(used, summit + log_areas + jnp.sum(jnp.log(scales), axis=1), -jnp.inf)
-    return (
-        Modes(z, axes, scales, log_masses, warps),
-        jnp.concatenate([many.z, z]),
-        jnp.concatenate([many.height, summit]),
-    )
+    parts = Ends(many.z, many.height, stray), Ends(z, summit, jnp.zeros_like(used))
+    return Modes(z, axes, scales, log_masses, warps), jax.tree.map(lambda *x: jnp.concatenate(x), *parts)
