@@ -22,11 +22,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::jaxis.UnreliableWarning")
     ids=["product", "three_cusps", "generated"],
 )
 def test_errors_are_small_and_intervals_cover(x64, problem, limit):
-    runs = [problem.solve(key, 1e5) for key in keys(20)]
+    runs = [problem.solve(key, 1e5) for key in keys(100)]
     errors, covered = np.transpose([problem.error(run) for run in runs])
     assert np.sqrt(np.mean(errors**2)) < limit
-    assert covered.sum() >= 18
-    assert sum(run.reliable for run in runs) >= 19
+    assert covered.sum() >= 92
+    assert sum(run.reliable for run in runs) >= 95
     assert runs[0].n <= 1e5
 
 
